@@ -20,7 +20,8 @@ import torch
 from onnxscript import opset18 as op
 from onnxscript.function_libs.torch_lib.tensor_typing import TInt, TTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.onnx._internal.exporter._dynamic_shapes import convert_str_to_export_dim
+
+from .pytorch.internals import onnx_dynamic_shapes
 
 OPSET = 18
 
@@ -76,7 +77,7 @@ def _export(module: Any, args: tuple[Any, ...], path: Any, options: dict[str, An
         diagnostics.truncate(0)
     finally:
         sys.stderr.write(diagnostics.getvalue())
-    shapes, _ = convert_str_to_export_dim(shapes)
+    shapes = onnx_dynamic_shapes(shapes)
     program = torch.export.export(module, args, options.get("kwargs"), dynamic_shapes=shapes)
     return torch.onnx.export(program, args, path, **options)
 

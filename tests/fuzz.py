@@ -19,7 +19,6 @@ import tvm_scatter as ts
 from tests import cases, oracle
 from tests.graphs import module, size
 from tests.threads import with_threads
-from tvm_scatter.arrays.api import forget_kernels
 from tvm_scatter.topi.cpu import SCHEDULES
 
 R = relax.op
@@ -199,7 +198,6 @@ def _graph_cases(rng):
 def run_batch(seed, count):
     """`count` cases on one random kernel and schedule."""
     rng = np.random.default_rng(seed)
-    forget_kernels()
     with ts.topi.force_schedule(_pick(rng, [None, *(each.name for each in SCHEDULES)])):
         supply = (_graph_cases if rng.random() < 0.25 else _array_cases)(rng)
         for threads in (1, 2, 3, 7, 64):
@@ -209,7 +207,6 @@ def run_batch(seed, count):
                     _compare(*next(supply))
 
             with_threads(threads, some)
-    forget_kernels()
 
 
 def main():

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 import tvm_scatter as ts
 from tests.cases import FULL
-from tvm_scatter.frontends.dynamic import WIDEST_UNIQUE_SLICE
+from tvm_scatter.frontends.tensors.selection import WIDEST_UNIQUE_SLICE
 
 DTYPES = [torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.bool]
 
@@ -74,16 +74,20 @@ class Call(torch.nn.Module):
         return self.function(first, *args, **kwargs)
 
 
+def as_tensor(result):
+    return torch.as_tensor(result, dtype=torch.float64 if isinstance(result, float) else None)
+
+
 def check(function, sample, dtype):
     call = Call(function, sample)
     model = ts.compile(ts.from_pytorch(call, call.tensors())[0])
     inputs = call.tensors()
-    actual = [*pytree.tree_leaves(model(*inputs)), *inputs]
+    actual = [*map(torch.as_tensor, pytree.tree_leaves(model(*inputs))), *inputs]
 
     # PyTorch rounds some half-precision scatters after every update, and we round once.
     wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
     inputs = [x.to(wide) if x.dtype == dtype else x for x in call.tensors()]
-    expected = [*pytree.tree_leaves(call(*inputs)), *inputs]
+    expected = [*map(as_tensor, pytree.tree_leaves(call(*inputs))), *inputs]
     expected = [x.to(dtype) if x.dtype == wide else x for x in expected]
     tolerance = TOLERANCES.get(dtype, 0)
     torch.testing.assert_close(

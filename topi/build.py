@@ -1,7 +1,7 @@
 """From a geometry and operands to the statements of a kernel for the current target."""
 
-import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -9,16 +9,17 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
+from . import cpu, cuda
 from .errors import value_error
 from .geometry import Geometry, Layout, check_types, undecided
-from .kernel import Array, Expr, Kernel, all_of, bytes_of, index, product
+from .kernel import Array, Expr, Kernel, all_of, bytes_of, find_all, index, product
 from .numbers import spelled_out, unfolded
 from .operand import Operand, Position, Shape
 from .problem import Coordinate, Grouping, Routing, Scatter
 from .reductions import UPDATE, find_reduction
-from .rules import first_that_holds
+from .rules import first_that_holds, forced_schedule
 
-_BACKENDS = {"llvm": ".cpu", "cuda": ".cuda"}
+_BACKENDS = {"llvm": cpu, "cuda": cuda}
 OPAQUE = 8  # TVM's operator pattern for a kernel that fuses with nothing
 
 #: Attributes that keep TVM's fusion and schedules away from a finished kernel.
@@ -49,7 +50,20 @@ def backend() -> ModuleType:
     kind = "llvm" if target is None else target.kind.name
     if kind not in _BACKENDS:
         raise ValueError(f"scatter has schedules for llvm and cuda; got target {kind}")
-    return importlib.import_module(_BACKENDS[kind], __package__)
+    return _BACKENDS[kind]
+
+
+@contextmanager
+def force_schedule(name: str | None) -> Iterator[None]:
+    """Kernels built in this block use schedule `name` wherever it is correct."""
+    names = sorted({each.name for module in _BACKENDS.values() for each in module.SCHEDULES})
+    if name is not None and name not in names:
+        raise ValueError(f"the schedule must be one of {', '.join(names)}; got {name!r}")
+    token = forced_schedule.set(name)
+    try:
+        yield
+    finally:
+        forced_schedule.reset(token)
 
 
 def quick_passes() -> tvm.transform.PassContext:
@@ -79,6 +93,24 @@ def function(parameters: Sequence[Any], kernel: Kernel) -> tirx.PrimFunc:
     # Relax's passes expect a root block in every function.
     root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", kernel.finish()))
     return tirx.PrimFunc(variables, root).with_attrs({**KERNEL_ATTRS, "s_tir": True})
+
+
+def undefined_sizes(body: tirx.Stmt | list[Expr], buffers: Sequence[Any]) -> list[tirx.Var]:
+    """Symbolic sizes that are no extent of any argument, and so must be passed.
+
+    Instead of a body, this takes the expressions in it that have any.
+    """
+    extents = [extent for buffer in buffers for extent in buffer.ty.shape]
+    defined = {extent for extent in extents if isinstance(extent, tirx.Var)}
+    used = find_all(extents, tirx.Var)
+    used += (
+        find_all(body, tirx.Var)
+        if isinstance(body, list)
+        else tirx.analysis.undefined_vars(body, buffers)
+    )
+    return [
+        each for each in dict.fromkeys(used) if tvm.ir.is_prim_var(each) and each not in defined
+    ]
 
 
 def emit_scatter(

@@ -1,7 +1,7 @@
 """Errors that kernels raise at run time.
 
 A TIR assertion cannot print a value, so kernels call back into Python. Saved packages
-refer to these two functions by name: their names and arguments are part of the format.
+refer to these functions by name: their names and arguments are part of the format.
 """
 
 import tvm_ffi
@@ -18,6 +18,19 @@ def _raise_index_error(value: int, low: int, high: int) -> None:
 @tvm_ffi.register_global_func("tvm_scatter.raise_value_error", override=True)
 def _raise_value_error(template: str, *values: int) -> None:
     raise ValueError(template.format(*values))
+
+
+class DivisionByZero(ZeroDivisionError, ValueError):
+    """An integer divisor is 0. Like every failed check of a model's values, it is a ValueError."""
+
+
+@tvm_ffi.register_global_func("tvm_scatter.raise_division_error", override=True)
+def _raise_division_error(problem: str) -> None:
+    raise DivisionByZero(problem.format())
+
+
+def division_error(problem: str) -> Expr:
+    return tirx.call_packed("tvm_scatter.raise_division_error", problem)
 
 
 def index_error(value: Expr, low: Expr, high: Expr) -> Expr:

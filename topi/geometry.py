@@ -1,7 +1,8 @@
-"""The shape rules of the two operators, and how each maps onto the one scatter."""
+"""The shape rules of scatters and their gathers, and how each maps onto the one scatter."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tvm
 from tvm import tirx
@@ -96,6 +97,18 @@ class Elements:
         inside = Requirement(all_of(*fits), template, [*data, *indices])
         return [inside, _updates_have(indices, updates)]
 
+    def addressed(self, data: Shape, indices: Shape) -> list[Expr]:
+        """The shape of what `indices` address: a scatter's updates, and a gather's result."""
+        return list(indices)
+
+    def indexed_axes(self, data: Shape, indices: Shape) -> range:
+        axis = normalize_axis(self.axis, len(data))
+        return range(axis, axis + 1)
+
+    def source(self, at: Sequence[Expr], axis: int, columns: Sequence[Any]) -> list[Expr]:
+        """Where in data a gather finds its element `at`, given a tensor for each coordinate."""
+        return [*at[:axis], index(columns[0](*at)), *at[axis + 1 :]]
+
     def layouts(self, data: Shape, indices: Operand) -> list[Layout]:
         axis = normalize_axis(self.axis, len(data))
         shape = indices.shape
@@ -157,8 +170,19 @@ class Nd:
         return data[:axis], data[axis : axis + depth], data[axis + depth :]
 
     def requirements(self, data: Shape, indices: Shape, updates: Shape) -> list[Requirement]:
+        return [_updates_have(self.addressed(data, indices), updates)]
+
+    def addressed(self, data: Shape, indices: Shape) -> list[Expr]:
         before, _, after = self._split(data, indices)
-        return [_updates_have([*before, *indices[:-1], *after], updates)]
+        return [*before, *indices[:-1], *after]
+
+    def indexed_axes(self, data: Shape, indices: Shape) -> range:
+        before, indexed, _ = self._split(data, indices)
+        return range(len(before), len(before) + len(indexed))
+
+    def source(self, at: Sequence[Expr], axis: int, columns: Sequence[Any]) -> list[Expr]:
+        end = axis + len(columns[0].shape)
+        return [*at[:axis], *(index(column(*at[axis:end])) for column in columns), *at[end:]]
 
     def layouts(self, data: Shape, indices: Operand) -> list[Layout]:
         before, indexed, after = self._split(data, indices.shape)

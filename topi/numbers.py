@@ -20,10 +20,10 @@ def bits_type(dtype: str) -> str:
     return f"uint{8 * bytes_of(dtype)}"
 
 
-def as_unsigned(integer: Expr, dtype: str) -> Expr:
-    """`integer.astype(dtype)`, which TVM refuses for a negative literal."""
+def wrapped_to(integer: Expr, dtype: str) -> Expr:
+    """`integer.astype(dtype)`, which TVM refuses for a literal out of range."""
     if isinstance(integer, tirx.IntImm):
-        return tirx.const(integer.value % 2 ** (8 * bytes_of(dtype)), dtype)
+        return tirx.const(np.array(integer.value % 2**64, "uint64").astype(dtype).item(), dtype)
     return integer.astype(dtype)
 
 
@@ -33,7 +33,7 @@ def bits_of(value: Expr) -> Expr:
     if is_reinterpreted and dtype_of(value.args[0]) == unsigned:
         return value.args[0]
     if "float" not in dtype:
-        return as_unsigned(value, unsigned)
+        return wrapped_to(value, unsigned)
     if isinstance(value, tirx.FloatImm):  # CUDA cannot reinterpret a literal
         return tirx.const(int(np.array(value.value, dtype).view(unsigned)), unsigned)
     return tirx.reinterpret(unsigned, value)

@@ -13,7 +13,7 @@ from .numbers import (
     FLOAT_TYPES,
     HALF_TYPES,
     INTEGER_TYPES,
-    as_unsigned,
+    wrapped_to,
     bits_type,
     dtype_of,
 )
@@ -25,15 +25,15 @@ def _is_float(value: Expr) -> bool:
     return dtype_of(value) in FLOAT_TYPES
 
 
-def _wrapping(operation: Combine) -> Combine:
+def wrapping(operation: Combine) -> Combine:
     def combine(total: Expr, value: Expr) -> Expr:
         if _is_float(total):
             return operation(total, value)
-        # Signed overflow is undefined in LLVM and CUDA; unsigned overflow wraps.
-        unsigned = "uint64" if bytes_of(dtype_of(total)) == 8 else "uint32"
-        return operation(as_unsigned(total, unsigned), as_unsigned(value, unsigned)).astype(
-            total.ty.dtype
-        )
+        # TVM tells LLVM that no operation of 32 bits or more overflows, not even an unsigned one,
+        # so `0u - x` would be 0. Narrow integers cannot overflow in 64 bits. Those of 64 bits do
+        # so only at the ends of the signed range, where the instructions wrap.
+        wide = "uint64" if dtype_of(total) == "uint32" and operation is operator.mul else "int64"
+        return wrapped_to(operation(wrapped_to(total, wide), wrapped_to(value, wide)), dtype_of(total))
 
     return combine
 
@@ -96,7 +96,7 @@ class Reduction:
     atomic: str | None = None
 
 
-_add = _wrapping(operator.add)
+_add = wrapping(operator.add)
 
 UPDATE = Reduction(
     "update",
@@ -106,7 +106,7 @@ UPDATE = Reduction(
     atomic="store",
 )
 ADD = Reduction("add", _zero, _add, rounds=True, atomic="add")
-MUL = Reduction("mul", lambda dtype: tirx.const(1, dtype), _wrapping(operator.mul), rounds=True)
+MUL = Reduction("mul", lambda dtype: tirx.const(1, dtype), wrapping(operator.mul), rounds=True)
 MIN = Reduction("min", lambda t: _bound(t, 1), _extreme(tirx.min, operator.lt), atomic="min")
 MAX = Reduction("max", lambda t: _bound(t, -1), _extreme(tirx.max, operator.gt), atomic="max")
 MEAN = Reduction("mean", _zero, _add, _widen_integers, _divide, rounds=True, atomic="add")

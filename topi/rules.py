@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -15,7 +15,7 @@ from .problem import Scatter
 
 Context = TypeVar("Context")
 
-_forced: ContextVar[str | None] = ContextVar("forced_schedule", default=None)
+forced_schedule: ContextVar[str | None] = ContextVar("forced_schedule", default=None)
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,6 @@ class Schedule(Generic[Context]):
     supports: Callable[[Scatter], Expr] = lambda scatter: True
 
 
-@contextmanager
-def force_schedule(name: str | None) -> Iterator[None]:
-    """Kernels built in this block use schedule `name` wherever it is correct."""
-    token = _forced.set(name)
-    try:
-        yield
-    finally:
-        _forced.reset(token)
-
-
 def emit_best(
     kernel: Kernel,
     schedules: Sequence[Schedule[Context]],
@@ -54,7 +44,7 @@ def emit_best(
     Every schedule that might be picked at run time is emitted, once. The last is the default.
     `threads` is the number of threads, if the rules depend on it.
     """
-    forced = [(each.supports(scatter), each) for each in schedules if each.name == _forced.get()]
+    forced = [(each.supports(scatter), each) for each in schedules if each.name == forced_schedule.get()]
     ruled = [
         (all_of(each.supports(scatter), each.suits(scatter, context)), each)
         for each in schedules[:-1]

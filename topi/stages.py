@@ -32,6 +32,15 @@ class Stage:
     def loads(self) -> list[Expr]:
         return find_all(self.value, tvm.ir.TensorLoad)
 
+    @property
+    def fold(self) -> type | None:
+        """The operator by which each step folds one term into the total, if that is all it does."""
+        step = self.value
+        if not isinstance(step, tirx.Add | tirx.Mul | tirx.Min | tirx.Max):
+            return None
+        totals = [load for load in self.loads if load.source.same_as(self.buffer)]
+        return type(step) if len(totals) == 1 and totals[0].same_as(step.a) else None
+
     def with_total(self, expression: Expr, total: Expr) -> Expr:
         """`expression`, reading `total` wherever it read this stage's buffer."""
 

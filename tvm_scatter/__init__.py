@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from . import op, threads, topi, transform
 from .arrays.api import scatter_elements, scatter_nd
 from .compiler import compile
-from .model import Model
+from .model import Model, load
 
 threads.configure()
 
@@ -15,14 +15,12 @@ _LAZY = {
     "export_onnx": ".frontends.onnx_export",
     "from_onnx": ".frontends.onnx",
     "from_pytorch": ".frontends.pytorch",
-    "load": ".package",
 }
 
 if TYPE_CHECKING:
     from .frontends.onnx import from_onnx
     from .frontends.onnx_export import export_onnx as export_onnx
     from .frontends.pytorch import from_pytorch as from_pytorch
-    from .package import load
 
 # Without the names that need PyTorch, so that `import *` does not.
 __all__ = [

@@ -10,11 +10,12 @@ from tvm import relax, tirx
 from . import op
 from .arrays.kinds import to_device
 from .model import Model
-from .signature import Signature, TensorSpec, annotations
+from .signature import Signature, TensorSpec, annotations, returned_inputs
 from .target import parse_target
 from .topi.build import quick_passes
 from .topi.kernel import Expr, constant
 from .transform import pipeline
+from .transform.failures import blaming, find_culprit
 from .transform.index_limits import index_limits
 
 
@@ -37,7 +38,9 @@ def compile(
     target = parse_target(target)
     names, writes, state = annotations(mod)
     written = [names[position] for position in writes]
+    aliases = {result: names[position] for result, position in returned_inputs(mod).items()}
     mod, names = _bind(mod, names, params or {})
+    returned = {result: names.index(name) for result, name in aliases.items()}
     input_names = names[: len(names) - len(state)]
     if unknown := [name for name in donate if name not in input_names]:
         raise ValueError(f"donate must name inputs of the model, {input_names}; got {unknown}")
@@ -54,12 +57,19 @@ def compile(
         out_of_range,
         opt_level=opt_level,
         writes=signature.writes,
-        lent=[*signature.donated, *(each for each in signature.writes if each < len(input_names))],
+        lent=signature.donated,
+        returned=returned,
         report=report,
     )
     # TVM's GPU schedules need every pass.
     with quick_passes() if target.kind.name == "llvm" else nullcontext():
-        executable = tvm.compile(mod, target, relax_pipeline=passes)
+        lowered = passes(mod)
+        with blaming("the model"):
+            try:
+                executable = tvm.compile(lowered, target, relax_pipeline=None)
+            except Exception:
+                find_culprit(lowered, target)
+                raise
     return Model(executable.mod, signature, target, state, report)
 
 

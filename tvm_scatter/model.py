@@ -1,18 +1,22 @@
 """A compiled model: called with arrays, and holding whatever state it keeps between calls."""
 
-import os
+import secrets
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import IO, Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax
 
-from .arrays.kinds import NUMPY, Description, Kind, kind_of, overlap, to_device
-from .signature import Signature
+from . import package
+from .arrays.kinds import NUMPY, Description, Kind, intersect, kind_of, to_device
+from .signature import RANDOM_STATE, Signature
 from .threads import size_pool
+from .tvm_internals import modules_of_kind
 
 #: Input shapes that are remembered as valid.
 CHECKED_SHAPES = 256
@@ -28,13 +32,19 @@ class Model:
         target: tvm.target.Target,
         state: Mapping[str, tvm.runtime.Tensor],
         report: Sequence[str],
+        library: IO[bytes] | None = None,
     ) -> None:
         self.executable = executable
         self.signature = signature
         self.target = target
         #: For each scatter: what was fused, and which schedule runs it.
         self.report = list(report)
-        self._state = dict(state)
+        self._state, self._library = dict(state), library
+        if RANDOM_STATE in state:
+            calls, _ = state[RANDOM_STATE].numpy()
+            self._state[RANDOM_STATE] = tvm.runtime.tensor(
+                np.array([calls, secrets.randbits(64)], "uint64")
+            )
         self._check = lru_cache(CHECKED_SHAPES)(partial(_check_inputs, signature, target))
         changed = {*signature.writes, *signature.donated}
         self._overwritten = [each for each in changed if each < len(signature.inputs)]
@@ -79,6 +89,8 @@ class Model:
             for position in reversed(writes):
                 array = arrays[position] if position < len(arrays) else arguments[position]
                 _write_back(outputs.pop(), array)
+            for position in self._overwritten:
+                kinds[position].mark_changed(arrays[position])
         kind, like = (kinds[0], arrays[0]) if arrays else (NUMPY, None)
         if len(outputs) == 1:
             return _export(outputs[0], kind, like)
@@ -89,30 +101,45 @@ class Model:
         arguments = list(arrays)
         if not ready:
             arguments = [kind.argument(x, device) for kind, x in zip(kinds, arrays, strict=True)]
-        if self._overwritten:
-            extents = [kind_of(x).extent(x) for x in arguments]
         for position in self._overwritten:
             writable = kinds[position].is_writable(arrays[position])
-            if not writable and position in signature.writes:
+            others = (
+                n for n, x in enumerate(arrays) if n != position and intersect(x, arrays[position])
+            )
+            other = next(others, None)
+            if position in signature.writes and (other is not None or not writable):
                 name = signature.inputs[position].name
-                raise ValueError(f"the model updates input {name!r}, which is read-only")
-            if not writable or sum(overlap(extents[position], each) for each in extents) > 1:
+                problem = (
+                    "is read-only"
+                    if other is None
+                    else f"shares memory with {signature.inputs[other].name!r}"
+                )
+                raise ValueError(f"the model updates input {name!r}, which {problem}")
+            if other is not None or not writable:
                 arguments[position] = kind_of(arguments[position]).copy(arguments[position], device)
         return arguments + [self._state[name] for name in signature.state]
 
     def source(self, format: str) -> str:
         """The generated code: `ll` or `asm` for the host, `cuda` for the GPU."""
-        wanted = "cuda" if format == "cuda" else "llvm"
-        modules = self.executable._collect_from_import_tree(lambda each: each.kind == wanted)
+        modules = modules_of_kind(self.executable, "cuda" if format == "cuda" else "llvm")
         if not modules:
             raise ValueError(f"the model has no {format} code")
         return "\n".join(each.inspect_source(format) for each in modules)
 
-    def save(self, path: str | os.PathLike[str], **options: Any) -> None:
+    def save(self, path: package.StrPath, cross_compiler: str | None = None) -> None:
         """Write a package that `load` and `tvmc run` open."""
-        from .package import save  # which imports this module
+        with self._lock:
+            parts = self.executable, self.signature, self.target, self._state, self.report
+            package.save(package.Contents(*parts, self._library), path, cross_compiler)
 
-        save(self, path, **options)
+
+def load(path: package.StrPath) -> Model:
+    """Open a package. This runs the native code in it, so trust it as you would a program."""
+    contents = package.read(path)
+    model = Model(*contents)
+    if contents.library is not None:
+        weakref.finalize(model, contents.library.close)
+    return model
 
 
 def _check_inputs(

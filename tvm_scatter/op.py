@@ -1,18 +1,25 @@
-"""The Relax operators."""
+"""The Relax operators and their types. `transform` has the rules that lower them."""
 
 from typing import Any
 
 import tvm
 from tvm import relax
 
-from .topi.geometry import INDEX_TYPES, Elements, Geometry, Nd, check_types, undecided
-from .topi.kernel import Expr, index
+from .topi.geometry import Elements, Geometry, Nd, check_types, undecided
+from .topi.kernel import Expr, index, product
 from .topi.reductions import canonical_name, find_reduction
 
 SCATTER_ELEMENTS = "tvm_scatter.scatter_elements"
 SCATTER_ND = "tvm_scatter.scatter_nd"
 CHECK_INDEX = "tvm_scatter.check_index"
+GATHER_ELEMENTS = "tvm_scatter.gather_elements"
+GATHER_ND = "tvm_scatter.gather_nd"
+GROUP_INDEX = "tvm_scatter.group_index"
 SCATTERS = (SCATTER_ELEMENTS, SCATTER_ND)
+GATHERS = (GATHER_ELEMENTS, GATHER_ND)
+
+#: TVM's operators that only give the same elements another shape.
+RESHAPES = ("relax.reshape", "relax.expand_dims", "relax.squeeze", "relax.flatten")
 
 
 def scatter_elements(
@@ -47,6 +54,31 @@ def scatter_nd(
     """
     arguments = [data, indices, updates]
     return _scatter(SCATTER_ND, arguments, axis, reduction, include_self, wrap_negative)
+
+
+def gather_elements(
+    data: relax.Expr, indices: relax.Expr, axis: int = 0, *, wrap_negative: bool = True
+) -> relax.Expr:
+    """At each `p`, the element that `scatter_elements` would update from there."""
+    attrs = {"axis": int(axis), "wrap_negative": bool(wrap_negative)}
+    return relax.Call(tvm.ir.Op.get(GATHER_ELEMENTS), [data, indices], attrs)
+
+
+def gather_nd(
+    data: relax.Expr, indices: relax.Expr, *, axis: int = 0, wrap_negative: bool = True
+) -> relax.Expr:
+    """The slices that `scatter_nd` would update, in the shape of its `updates`."""
+    attrs = {"axis": int(axis), "wrap_negative": bool(wrap_negative)}
+    return relax.Call(tvm.ir.Op.get(GATHER_ND), [data, indices], attrs)
+
+
+def group_index(tuples: relax.Expr, sizes: list[Expr], wrap_negative: bool) -> relax.Expr:
+    """The `starts` and `order` of a `Grouping`, for `[count, len(sizes)]` coordinates.
+
+    A row scatter takes the pair as a fourth argument, and then neither checks nor sorts.
+    """
+    attrs = {"axis": 0, "wrap_negative": wrap_negative}
+    return relax.Call(tvm.ir.Op.get(GROUP_INDEX), [tuples, relax.ShapeExpr(sizes)], attrs)
 
 
 def check_index(indices: relax.Expr, size: Expr, *, wrap_negative: bool = True) -> relax.Expr:
@@ -94,31 +126,42 @@ def dtype_of(tensor: relax.Expr) -> str:
 
 
 def geometry_of(call: relax.Call) -> Geometry:
-    kind = Elements if name_of(call) == SCATTER_ELEMENTS else Nd
+    kind = Elements if name_of(call) in (SCATTER_ELEMENTS, GATHER_ELEMENTS) else Nd
     return kind(int(call.attrs["axis"]), bool(call.attrs["wrap_negative"]))
 
 
 def _infer_scatter(call: relax.Call, *_: Any) -> relax.Type:
-    data, indices, updates = map(dtype_of, call.args)
+    data, indices, updates = map(dtype_of, call.args[:3])
     check_types(data, indices, updates)
     find_reduction(call.attrs["reduction"], data)
-    undecided(geometry_of(call).requirements(*map(extents, call.args)))
+    undecided(geometry_of(call).requirements(*map(extents, call.args[:3])))
     return call.args[0].ty
+
+
+def _infer_gather(call: relax.Call, *_: Any) -> relax.Type:
+    geometry, dtype = geometry_of(call), dtype_of(call.args[0])
+    check_types(dtype, dtype_of(call.args[1]), dtype)
+    data, indices = map(extents, call.args)
+    shape = geometry.addressed(data, indices)
+    undecided(geometry.requirements(data, indices, shape))
+    return relax.TensorType(shape, dtype)
 
 
 def _infer_check(call: relax.Call, *_: Any) -> relax.Type:
-    if dtype_of(call.args[0]) not in INDEX_TYPES:
-        raise TypeError(f"indices must be int32 or int64; got {dtype_of(call.args[0])}")
+    check_types("", dtype_of(call.args[0]), "")
     return call.args[0].ty
 
 
-def _legalize(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    from .transform.lower import lower_alone  # the passes import this module
+def _infer_grouping(call: relax.Call, *_: Any) -> relax.Type:
+    lengths = product(call.args[1].ty.values) + 1, extents(call.args[0])[0]
+    return relax.TupleType([relax.TensorType([length], "int32") for length in lengths])
 
-    return lower_alone(builder, call)
 
-
-for _name, _infer in [*((each, _infer_scatter) for each in SCATTERS), (CHECK_INDEX, _infer_check)]:
+for _name, _infer in {
+    **dict.fromkeys(SCATTERS, _infer_scatter),
+    **dict.fromkeys(GATHERS, _infer_gather),
+    CHECK_INDEX: _infer_check,
+    GROUP_INDEX: _infer_grouping,
+}.items():
     tvm.ir.register_op_attr(_name, "FInferType", _infer)
     tvm.ir.register_op_attr(_name, "FPurity", True)
-    tvm.ir.register_op_attr(_name, "FLegalize", _legalize)

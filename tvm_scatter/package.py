@@ -12,10 +12,9 @@ import secrets
 import shutil
 import tarfile
 import tempfile
-import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (gives NumPy the names of bfloat16 and the 8-bit floats)
 import numpy as np
@@ -23,7 +22,6 @@ import tvm
 import tvm_ffi
 from tvm.support import cc
 
-from tvm_scatter.model import Model
 from tvm_scatter.signature import Signature
 from tvm_scatter.target import host_features, required_features
 
@@ -37,15 +35,22 @@ _SYSTEMS = {"linux": "linux", "darwin": "macos", "macos": "macos", "windows": "w
 
 StrPath = str | os.PathLike[str]
 
-# TVM cannot export a library that it has loaded, so a loaded model keeps that file open.
-_loaded_libraries: weakref.WeakKeyDictionary[Model, IO[bytes]] = weakref.WeakKeyDictionary()
+
+class Contents(NamedTuple):
+    executable: tvm.runtime.Module
+    signature: Signature
+    target: tvm.target.Target
+    state: Mapping[str, tvm.runtime.Tensor]
+    report: Sequence[str]
+    #: TVM cannot export a library that it has loaded, so the file of such a one stays open.
+    library: IO[bytes] | None
 
 
 class PackageError(ValueError):
     """The file is not a package, is damaged, or cannot run on this machine."""
 
 
-def save(model: Model, path: StrPath, cross_compiler: str | None = None) -> None:
+def save(model: Contents, path: StrPath, cross_compiler: str | None = None) -> None:
     """Write `model` with its current state. On failure, a file already at `path` is unchanged."""
     state = [(name, tensor.numpy()) for name, tensor in model.state.items()]
     with tempfile.TemporaryDirectory() as folder, _link(model, folder, cross_compiler) as library:
@@ -72,8 +77,7 @@ def save(model: Model, path: StrPath, cross_compiler: str | None = None) -> None
                 archive.addfile(entry, content)
 
 
-def load(path: StrPath) -> Model:
-    """Open a package. This runs the native code in it, so trust it as you would a program."""
+def read(path: StrPath) -> Contents:
     try:
         with tarfile.open(path) as archive:
             return _read(archive)
@@ -108,9 +112,9 @@ def replace_file(path: StrPath) -> Iterator[IO[bytes]]:
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
 
 
-def _link(model: Model, folder: str, cross_compiler: str | None) -> IO[bytes]:
+def _link(model: Contents, folder: str, cross_compiler: str | None) -> IO[bytes]:
     path = os.path.join(folder, _LIBRARY)
-    if loaded := _loaded_libraries.get(model):
+    if loaded := model.library:
         with open(path, "wb") as copy:  # pread, because threads may save one model at once
             while chunk := os.pread(loaded.fileno(), _CHUNK_BYTES, copy.tell()):
                 copy.write(chunk)
@@ -123,7 +127,7 @@ def _link(model: Model, folder: str, cross_compiler: str | None) -> IO[bytes]:
     return open(path, "rb")
 
 
-def _read(archive: tarfile.TarFile) -> Model:
+def _read(archive: tarfile.TarFile) -> Contents:
     try:
         metadata = json.load(_member(archive, _METADATA))
         if metadata["format"] != _FORMAT_NAME:
@@ -160,10 +164,8 @@ def _read(archive: tarfile.TarFile) -> Model:
             executable = tvm_ffi.load_module(file.name, keep_module_alive=False)
         except RuntimeError as error:
             raise PackageError(f"(built with TVM {built_with}) does not load: {error}") from error
-        model = Model(executable, signature, target, state, report)
-        _loaded_libraries[model] = file
-        weakref.finalize(model, on_failure.pop_all().close)
-    return model
+        on_failure.pop_all()
+    return Contents(executable, signature, target, state, report, file)
 
 
 def _member(archive: tarfile.TarFile, name: str) -> IO[bytes]:

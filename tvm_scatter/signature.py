@@ -9,6 +9,11 @@ import tvm
 _NAMES = "tvm_scatter.input_names"
 _WRITES = "tvm_scatter.writes"
 _STATE = "tvm_scatter.state"
+_RETURNED = "tvm_scatter.returned"
+
+#: The state of a model that draws random numbers: its calls so far, and bits that each process
+#: chooses anew.
+RANDOM_STATE = "tvm_scatter.random"
 
 
 def annotate(
@@ -16,17 +21,26 @@ def annotate(
     input_names: Sequence[str],
     writes: Sequence[int] = (),
     state: Mapping[str, tvm.runtime.Tensor] | None = None,
+    returned: Mapping[int, int] | None = None,
 ) -> tvm.IRModule:
     """Record the users' names for the parameters of `main`, and which of them it changes.
 
     The last `len(writes)` results are the new values of the parameters at those positions.
     `state` gives the first value of the trailing parameters, which callers do not pass.
+    `returned` maps each result that the original model returns in the memory of a written input
+    to that input's position.
     """
     return (
         mod.with_attr(_NAMES, list(input_names))
         .with_attr(_WRITES, list(writes))
         .with_attr(_STATE, dict(state or {}))
+        .with_attr(_RETURNED, dict(returned or {}))
     )
+
+
+def returned_inputs(mod: tvm.IRModule) -> dict[int, int]:
+    recorded = dict(mod.attrs or {}).get(_RETURNED, {})
+    return {int(result): int(position) for result, position in recorded.items()}
 
 
 def annotations(mod: tvm.IRModule) -> tuple[list[str], list[int], dict[str, tvm.runtime.Tensor]]:

@@ -4,26 +4,26 @@ PyTorch hands over a functional graph whose weights are inputs. Each stretch of 
 convert becomes one compiled model, and the rest keeps running in PyTorch.
 """
 
+import inspect
 import itertools
 import logging
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.passes.split_module import split_module
-from torch.utils import _pytree as pytree
 
 import tvm_scatter
-from tvm_scatter import signature
-from tvm_scatter.frontends.pytorch.builder import DTYPES, memory_order
+from tvm_scatter.compiler import compile as compile_module
+from tvm_scatter.frontends import tensors as T
+from tvm_scatter.frontends.pytorch import internals
 from tvm_scatter.frontends.pytorch.converters import name_of
-from tvm_scatter.frontends.pytorch.converters.addressing import owner_of
 from tvm_scatter.frontends.pytorch.decompositions import decompositions
-from tvm_scatter.frontends.pytorch.importer import Importer, has_converter, number_dtype
+from tvm_scatter.frontends.pytorch.examples import DTYPES, dtype_of, memory_order, owner_of
+from tvm_scatter.frontends.pytorch.importer import Importer, has_converter
 
 logger = logging.getLogger(__name__)
 
@@ -37,20 +37,21 @@ def backend(
     graph: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable:
     """Compile one captured graph. `options` are keyword arguments for `tvm_scatter.compile`."""
+    inspect.signature(compile_module).bind(
+        None, **options or {}
+    )  # a wrong option is no reason to fall back
     values = [node.meta.get("example_value") for node in graph.graph.nodes]
     if any(tensor.grad_fn is not None for tensor in _tensors(values)):
         logger.info("a graph that needs gradients stays with PyTorch; use torch.no_grad()")
         return graph.forward
-    lower = aot_autograd(
-        fw_compiler=lambda functional, _: _compile_graph(functional, options or {}),
-        decompositions=decompositions(),
-        keep_inference_input_mutations=True,
+    lower = internals.functional_backend(
+        partial(_compile_graph, options=options or {}), decompositions()
     )
     return lower(graph, example_inputs)
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:
-    return [value for value in pytree.tree_leaves(values) if isinstance(value, torch.Tensor)]
+    return [value for value in internals.tree_leaves(values) if isinstance(value, torch.Tensor)]
 
 
 def _examples(nodes: Sequence[fx.Node]) -> list[torch.Tensor]:
@@ -63,7 +64,7 @@ def _is_ours(node: fx.Node) -> bool:
     tensors = _examples([node, *node.all_input_nodes])
     devices = {tensor.device for tensor in tensors}
     return (
-        (node.target is _WRITE_BACK or has_converter(node))
+        has_converter(node)
         and len(devices) <= 1
         and all(device.type in _TARGETS for device in devices)
         and all(tensor.dtype in DTYPES and tensor.layout == torch.strided for tensor in tensors)
@@ -72,17 +73,10 @@ def _is_ours(node: fx.Node) -> bool:
 
 def _compile_graph(module: fx.GraphModule, options: Mapping[str, Any]) -> Callable:
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
-    with unset_fake_temporarily():
+    with internals.real_tensors():
         if all(map(_is_ours, calls)):
-            run = _compile_stretch(module, options)
-        else:
-            run = _compile_stretches(module, calls, options)
-
-    def boxed(args: list) -> Any:
-        return run(*args)
-
-    boxed._boxed_call = True  # type: ignore[attr-defined]
-    return boxed
+            return _compile_stretch(module, options)
+        return _compile_stretches(module, calls, options)
 
 
 def _compile_stretches(
@@ -110,7 +104,9 @@ def _compile_stretch(module: fx.GraphModule, options: Mapping[str, Any]) -> Call
         return CompiledGraph(module, _examples(computing)[0].device, options)
     except NotImplementedError as reason:
         logger.info("PyTorch runs part of a graph: %s", reason)
-        return module.forward
+    except Exception as failure:
+        logger.warning("PyTorch runs part of a graph that did not build: %s", failure)
+    return module.forward
 
 
 class CompiledGraph:
@@ -120,17 +116,7 @@ class CompiledGraph:
         self, module: fx.GraphModule, device: torch.device, options: Mapping[str, Any]
     ) -> None:
         placeholders = module.graph.find_nodes(op="placeholder")
-        importer = Importer({_WRITE_BACK.__name__: _new_value})
         tensors = [node for node in placeholders if _examples([node])]
-        params = importer.declare_inputs(tensors)
-        # Most symbolic arguments repeat a size that the model reads from a tensor anyway.
-        numbers = [
-            node
-            for node in placeholders
-            if node not in tensors and importer.sizes.unknown(node.meta["val"])
-        ]
-        params += importer.declare_inputs(numbers)
-
         returned = module.graph.output_node().args[0]
         self._returns_tuple = isinstance(returned, list | tuple)
         self._results = _Results(returned if self._returns_tuple else [returned], placeholders)
@@ -139,14 +125,31 @@ class CompiledGraph:
         if not outputs and not writes:
             raise NotImplementedError("it computes nothing")
 
-        mod = importer.build(module, params, [*outputs, *writes])
-        names = [node.name for node in (*tensors, *numbers)]
-        mod = signature.annotate(mod, names, [tensors.index(node.args[0]) for node in writes])
+        with T.new_graph():
+            importer = Importer()
+            params = importer.declare_inputs(tensors)
+            # Most symbolic arguments repeat a size that the model reads from a tensor anyway.
+            others = (node for node in placeholders if node not in tensors)
+            numbers = [node for node in others if importer.numbers.unknown(node.meta["val"])]
+            params += importer.declare_inputs(numbers)
+            values = importer.run(module, [*outputs, *writes])
+            names = {node.args[1]: node.args[0].name for node in writes}
+            mod = T.finish(
+                {node.name: x for node, x in zip([*tensors, *numbers], params, strict=True)},
+                values[: len(outputs)],
+                writes={
+                    node.args[0].name: x
+                    for node, x in zip(writes, values[len(outputs) :], strict=True)
+                },
+                returned={
+                    place: names[node] for place, node in enumerate(outputs) if node in names
+                },
+            )
         self._model = tvm_scatter.compile(mod, **{"target": _TARGETS[device.type], **options})
         self._device = device
         self._tensor_places = [placeholders.index(node) for node in tensors]
         self._number_places = [
-            (placeholders.index(node), getattr(torch, number_dtype(node.meta["val"])))
+            (placeholders.index(node), getattr(torch, dtype_of(node.meta["val"])))
             for node in numbers
         ]
 
@@ -160,8 +163,12 @@ class CompiledGraph:
         return results if self._returns_tuple else results[0]
 
 
-def _new_value(node: fx.Node, importer: Importer) -> Any:
-    return importer.full(importer.shape, importer.retrieve_args(node)[1], importer.dtype)
+def _is_given(node: fx.Node, placeholders: Sequence[fx.Node]) -> bool:
+    """Whether `node` is a number that Python can compute from the numbers among the arguments."""
+    return not _examples([node]) and all(
+        not _examples([each]) and (each in placeholders or _is_given(each, placeholders))
+        for each in node.all_input_nodes
+    )
 
 
 class _Results:
@@ -173,8 +180,6 @@ class _Results:
     def __init__(self, results: Sequence[Any], placeholders: Sequence[fx.Node]) -> None:
         self.outputs: list[fx.Node] = []
         self._placeholders = placeholders
-        owners = [owner_of(result) for result in results if isinstance(result, fx.Node)]
-        self._shared = {node for node in owners if owners.count(node) > 1} | set(placeholders)
         self.readers = [self._reader(result) for result in results]
 
     def _reader(self, result: Any) -> Reader:
@@ -185,7 +190,9 @@ class _Results:
             return lambda args, _outputs: args[place]
         if result.target is _WRITE_BACK:
             return self._reader(result.args[0])
-        if owner_of(result) in self._shared - {result}:
+        if owner_of(result) is not result:
+            return self._view_reader(result)
+        if _is_given(result, self._placeholders):
             return self._view_reader(result)
         return self._output_reader(result)
 

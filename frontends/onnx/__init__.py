@@ -1,15 +1,16 @@
 """ONNX to Relax."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import onnx
 import tvm
 
-from tvm_scatter.frontends.onnx.importer import import_graph
-from tvm_scatter.frontends.onnx.inputs import ShapeOverrides, declare_inputs
-from tvm_scatter.frontends.onnx.loading import default_opset, load_model
+from .importer import Importer
+from .inputs import ShapeOverrides, declare_inputs
+from .loading import default_opset, load_model
 
 __all__ = ["from_onnx"]
 
@@ -20,6 +21,7 @@ def from_onnx(
     dtype: str | Mapping[str, str] = "float32",
     opset: int | None = None,
     freeze_params: bool = True,
+    custom_convert_map: Mapping[str, Callable[..., Any]] | None = None,
 ) -> tuple[tvm.IRModule, dict[str, np.ndarray]]:
     """Convert an ONNX model, or the file that holds one, to a Relax module and its parameters.
 
@@ -29,7 +31,11 @@ def from_onnx(
     opset: replaces the model's version of the default operator set.
     freeze_params: embed the weights, and return no parameters. Otherwise the weights follow the
         inputs as parameters of `main`, and are returned by name.
+    custom_convert_map: converters that add to or replace ours, as `fn(inputs, attributes)`, by
+        operator type; outside the default domain, by "domain.Type".
     """
     model = load_model(model)
     inputs = declare_inputs(model.graph, shape or {}, dtype)
-    return import_graph(model.graph, inputs, opset or default_opset(model), freeze_params)
+    return Importer(model, custom_convert_map or {}).module(
+        inputs, opset or default_opset(model), freeze_params
+    )

@@ -1,190 +1,192 @@
 """The walk over a graph that gives each node to its converter."""
 
 import contextlib
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import onnx
 import tvm
 from tvm import relax
 
-from tvm_scatter.frontends.onnx import sizes, stock
-from tvm_scatter.frontends.onnx.broadcasting import BROADCASTING_OPERATORS, align_operands
-from tvm_scatter.frontends.onnx.folding import FOLDERS
-from tvm_scatter.frontends.onnx.gather import GATHER_CONVERTERS
-from tvm_scatter.frontends.onnx.layout import LAYOUT_CONVERTERS
-from tvm_scatter.frontends.onnx.loading import DEFAULT_DOMAINS, declared_shape, read_tensor
-from tvm_scatter.frontends.onnx.neighbours import NEIGHBOUR_CONVERTERS
-from tvm_scatter.frontends.onnx.node import Converter, Node, Scope
-from tvm_scatter.frontends.onnx.scatter import SCATTER_CONVERTERS
-from tvm_scatter.frontends.onnx.values import MAX_FOLDED_ELEMENTS, Known, Value, as_tensor
-from tvm_scatter.signature import annotate
+from .. import tensors as T
+from . import functions
+from .loading import DEFAULT_DOMAINS, declared_shape, element_type, read_tensor
+from .node import Node, Scope, Value, attributes_of, name_of
+from .operators import CONVERTERS
 
-# Operands, by position, that TVM's converters read at import although they may be floats.
-_FLOAT_SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (1, 2), "Pad": (2,)}
+#: Stands for the outputs of a node that was refused, where not even their rank is known.
+_UNKNOWN: Any = object()
 
 
-def import_graph(
-    graph: onnx.GraphProto, inputs: dict[str, relax.Var], opset: int, freeze_params: bool
-) -> tuple[tvm.IRModule, dict[str, np.ndarray]]:
-    _check_supported(graph)
-    params = {} if freeze_params else _weights(graph)
-    variables = dict(inputs)
-    for position, (name, array) in enumerate(params.items()):
-        weight_type = relax.TensorType(array.shape, array.dtype.name)
-        variables[name] = relax.Var(f"weight{position}", weight_type)
+class Importer:
+    def __init__(self, model: onnx.ModelProto, custom: Mapping[str, Callable[..., Any]]) -> None:
+        self.model, self.custom = model, custom
+        self.refusals = T.Refusals("ONNX")
 
-    builder = relax.BlockBuilder()
-    with builder.function("main", list(variables.values()), {"num_input": len(inputs)}):
-        with _closing_block_on_error(builder):
-            outputs = _convert_graph(graph, Scope(builder, opset, dict(variables)), set(params))
-            tensors = [_output_tensor(builder, value) for value in outputs]
-        builder.emit_func_output(tensors[0] if len(tensors) == 1 else relax.Tuple(tensors))
-    # An If cannot be inside a dataflow block, so the blocks are formed afterwards.
-    tidy = [relax.transform.ConvertToDataflow(min_size=1), relax.transform.DeadCodeElimination()]
-    return annotate(tvm.transform.Sequential(tidy)(builder.finalize()), list(variables)), params
+    def module(
+        self, inputs: Mapping[str, tuple[T.Shape, str]], opset: int, freeze_params: bool
+    ) -> tuple[tvm.IRModule, dict[str, np.ndarray]]:
+        graph = self.model.graph
+        params = {} if freeze_params else _weights(graph)
+        declared = {**inputs, **{name: (x.shape, x.dtype.name) for name, x in params.items()}}
+        with T.new_graph() as builder:
+            values = {name: _UNKNOWN for name in declared}
+            for name, (shape, dtype) in declared.items():
+                with self.refusals.converting("input", name):
+                    values[name] = builder.parameter(shape, dtype)
+            scope = Scope(opset, self._subgraph, ChainMap(dict(values)))
+            outputs = self._run(graph, scope)
+            for output, value in zip(graph.output, outputs, strict=True):
+                with self.refusals.converting("output", output.name):
+                    if value is not _UNKNOWN:
+                        T.value_of(_as_output(value))
+            self.refusals.check()
+            return T.finish(values, outputs, attrs={"num_input": len(inputs)}), params
+
+    def _subgraph(self, graph: onnx.GraphProto, outer: Scope, inputs: Sequence[Value]) -> list[Any]:
+        given = zip((value.name for value in graph.input), inputs, strict=False)
+        values, producers = outer.values.new_child(dict(given)), outer.producers.new_child()
+        outputs = self._run(graph, replace(outer, values=values, producers=producers))
+        if any(value is _UNKNOWN for value in outputs):
+            raise ValueError("a node of the subgraph was refused")
+        return outputs
+
+    def _run(self, graph: onnx.GraphProto, scope: Scope) -> list[Any]:
+        for tensor in graph.initializer:
+            if tensor.name not in scope.values.maps[0]:
+                scope.values[tensor.name] = T.constant(read_tensor(tensor))
+        for tensor in graph.sparse_initializer:
+            scope.values[tensor.values.name] = _UNKNOWN
+            self.refusals.add("initializer", tensor.values.name, "sparse ones are not supported")
+        for proto in graph.node:
+            if scope.caller is not None:
+                self._convert(Node(proto, scope))
+                continue
+            with self.refusals.converting(_key(proto), name_of(proto)):
+                node = Node(proto, scope)
+                is_blocked = any(value is _UNKNOWN for value in node.inputs)
+                if not self._refuses(proto, node.inputs, scope.opset) and not is_blocked:
+                    self._convert(node)
+            if any(name and name not in scope.values.maps[0] for name in proto.output):
+                self._skip(proto, scope)
+        return [scope.value(output.name) for output in graph.output]
+
+    def _refuses(self, proto: onnx.NodeProto, inputs: list[Any], opset: int) -> bool:
+        """Record what is wrong with a node at first sight."""
+        key, attributes = _key(proto), attributes_of(proto)
+        forms: list[str | None]
+        if key in self.custom:
+            forms = []
+        elif key in CONVERTERS:
+            forms = [*CONVERTERS[key].refusals(attributes, inputs)]
+        elif schema := functions.defining_schema(key, opset):
+            unread = attributes.keys() - schema.attributes.keys() - {"consumed_inputs"}
+            forms = [f"the attribute {name} is not supported" for name in sorted(unread)]
+        else:
+            forms = [None]
+        for form in forms:
+            self.refusals.add(key, name_of(proto), form)
+        return bool(forms)
+
+    def _skip(self, proto: onnx.NodeProto, scope: Scope) -> None:
+        """Go on past a refused node, to find what else is unsupported."""
+        for inner in _nodes_within(proto):
+            self._refuses(inner, [], scope.opset)
+        for name in proto.output:
+            value = self._inferred.get(name)
+            shape, scope.values[name] = value and declared_shape(value), _UNKNOWN
+            if value and shape is not None and value.type.tensor_type.elem_type:
+                with contextlib.suppress(TypeError, NotImplementedError):
+                    extents = [n if isinstance(n, int) else T.sizes.symbol("n") for n in shape]
+                    dtype = element_type(value.type.tensor_type.elem_type)
+                    scope.values[name] = T.current().parameter(extents, dtype)
+
+    @cached_property
+    def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
+        graph = self.model.graph
+        with contextlib.suppress(Exception):  # it may be too large to infer, or invalid
+            graph = onnx.shape_inference.infer_shapes(self.model).graph
+        return {value.name: value for value in graph.value_info}
+
+    def _convert(self, node: Node) -> None:
+        result = self._results(node)
+        results = result if isinstance(result, tuple) else (result,)
+        for position, name in enumerate(node.proto.output):
+            if name and position >= len(results):
+                raise NotImplementedError(f"output {position} is not supported")
+        for name, value in zip(node.proto.output, results, strict=False):
+            node.scope.values[name], node.scope.producers[name] = value, node
+
+    def _results(self, node: Node) -> Any:
+        key = _key(node.proto)
+        if key in self.custom and node.scope.caller is None:
+            return _custom(self.custom[key], node)
+        if onnx.defs.has(key, node.opset):
+            required = onnx.defs.get_schema(key, node.opset).min_input
+            if len(node.inputs) < required:
+                raise ValueError(f"expected at least {required} inputs, got {len(node.inputs)}")
+        if key in CONVERTERS:
+            for form in CONVERTERS[key].refusals(node.attributes, node.inputs):
+                raise NotImplementedError(form)
+            return CONVERTERS[key](node)
+        schema = functions.defining_schema(key, node.opset)
+        if schema is None:
+            raise NotImplementedError(f"its definition needs {key}")
+        body, opset = functions.expanded(node, schema)
+        inputs = [*node.inputs, *[None] * len(body.input)]
+        return tuple(self._subgraph(body, Scope(opset, self._subgraph, caller=key), inputs))
 
 
-@contextlib.contextmanager
-def _closing_block_on_error(builder: relax.BlockBuilder) -> Iterator[None]:
-    """A builder that is dropped with an open block prints a warning."""
-    try:
-        yield
-    except BaseException:
-        builder._end_block()
-        raise
+def _key(proto: onnx.NodeProto) -> str:
+    return proto.op_type if proto.domain in DEFAULT_DOMAINS else f"{proto.domain}.{proto.op_type}"
 
 
-def _output_tensor(builder: relax.BlockBuilder, value: Value) -> relax.Expr:
-    tensor = as_tensor(builder, value)
-    if not isinstance(getattr(tensor, "ty", None), relax.TensorType):
+def _custom(function: Callable[..., Any], node: Node) -> tuple[T.Tensor, ...]:
+    result = function([x and T.value_of(x) for x in node.inputs], node.attributes)
+    if not isinstance(result, list | tuple):
+        result = T.current().builder.emit(result)
+        is_tuple = isinstance(result.ty, relax.TupleType)
+        result = [result[i] for i in range(len(result.ty.fields))] if is_tuple else [result]
+    return tuple(map(T.current().adopt, result))
+
+
+def _as_output(value: Value) -> T.Tensor:
+    if not isinstance(value, T.Tensor):
         raise TypeError("outputs must be tensors, not sequences or optionals")
-    return tensor
+    return value
 
 
-def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from _all_nodes(attribute.g)
-
-
-def _check_supported(graph: onnx.GraphProto) -> None:
-    missing = {
-        node.op_type if node.domain in DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
-        for node in _all_nodes(graph)
-        if not (node.domain in DEFAULT_DOMAINS and node.op_type in CONVERTERS)
-        and not stock.supports(node.domain, node.op_type)
-    }
-    if missing:
-        names = ", ".join(sorted(missing))
-        raise tvm.error.OpNotImplemented(f"unsupported ONNX operators: {names}")
+def _nodes_within(proto: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    for attribute in proto.attribute:
+        for node in attribute.g.node:
+            yield node
+            yield from _nodes_within(node)
 
 
 def _weights(graph: onnx.GraphProto) -> dict[str, np.ndarray]:
     """The initializers other than scalars and settings such as shapes, which import must read."""
-    settings = {
-        name
-        for node in _all_nodes(graph)
-        for position, name in enumerate(node.input)
-        if position in _FLOAT_SETTINGS.get(node.op_type, ())
-    }
+    settings = set()
+    for node in (each for outer in graph.node for each in (outer, *_nodes_within(outer))):
+        places = _FLOAT_SETTINGS.get(node.op_type, ())
+        if converter := CONVERTERS.get(_key(node)):
+            places = (*places, *converter.settings)
+        settings |= {name for position, name in enumerate(node.input) if position in places}
     arrays = {t.name: read_tensor(t) for t in graph.initializer if t.name not in settings}
     return {
         name: array
         for name, array in arrays.items()
-        if array.ndim and (array.dtype != "int64" or array.size > MAX_FOLDED_ELEMENTS)
+        if array.ndim and (array.dtype != "int64" or array.size > T.MOST_FOLDED)
     }
 
 
-def _convert_graph(
-    graph: onnx.GraphProto, scope: Scope, skip: set[str] | None = None
-) -> list[Value]:
-    for tensor in graph.initializer:
-        if tensor.name not in (skip or ()):
-            scope.values[tensor.name] = Known.constant(read_tensor(tensor))
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        scope.declared_shapes[value.name] = declared_shape(value)
-    for proto in graph.node:
-        try:
-            _convert_node(Node(proto, scope))
-        except Exception as error:
-            kinds = (TypeError, IndexError, NotImplementedError, MemoryError)
-            kind = next((kind for kind in kinds if isinstance(error, kind)), ValueError)
-            name = proto.name or next(iter(proto.output), "")
-            raise kind(f"{proto.op_type} node {name!r}: {error}") from error
-    return [scope.value(output.name) for output in graph.output]
-
-
-def _convert_node(node: Node) -> None:
-    result = _first_conversion(node)
-    results = result if isinstance(result, list) else [result]
-    for position, name in enumerate(node.proto.output):
-        if not name:
-            continue
-        if position >= len(results):
-            raise NotImplementedError(f"output {position} is not supported")
-        node.scope.values[name] = _bind(node.builder, results[position])
-        node.scope.producers[name] = node
-
-
-def _first_conversion(node: Node) -> Value | list[Value]:
-    op_type = node.proto.op_type
-    if node.proto.domain in DEFAULT_DOMAINS:
-        _check_arity(node)
-        if op_type in BROADCASTING_OPERATORS:
-            align_operands(node)
-        for table in (FOLDERS, CONVERTERS):
-            if op_type in table and (result := table[op_type](node)) is not None:
-                return result
-    return stock.convert(node)
-
-
-def _check_arity(node: Node) -> None:
-    if onnx.defs.has(node.proto.op_type, node.scope.opset):
-        required = onnx.defs.get_schema(node.proto.op_type, node.scope.opset).min_input
-        if len(node.inputs) < required:
-            raise ValueError(f"expected at least {required} inputs, got {len(node.inputs)}")
-
-
-def _bind(builder: relax.BlockBuilder, value: Value) -> Value:
-    """A known value, or a variable whose every size is a number or an expression of symbols."""
-    if isinstance(value, tvm.ir.GenericConst):
-        return Known.constant(value.value.numpy())
-    if not isinstance(value, tvm.ir.Expr) or isinstance(value, relax.Tuple):
-        return value
-    if not isinstance(value, relax.Var):
-        value = builder.emit(value)
-    if isinstance(value.ty, relax.TensorType) and not isinstance(value.ty.shape, relax.ShapeExpr):
-        if value.ty.ndim < 0:
-            raise NotImplementedError("the rank of the result depends on the data")
-        shape = [sizes.symbol() for _ in range(value.ty.ndim)]
-        return builder.match_cast(value, relax.TensorType(shape, value.ty.dtype))
-    return value
-
-
-def _if(node: Node) -> list[Value]:
-    builder, branches = node.builder, [node.attribute(f"{n}_branch") for n in ("then", "else")]
-    if node.is_constant(0):
-        (condition,) = node.inputs[0].elements()
-        return _convert_graph(branches[0 if condition else 1], node.scope.branch())
-    condition = builder.emit(relax.op.reshape(node.tensor(0), []))
-    bodies = []
-    for branch in branches:
-        builder.begin_scope()
-        builder._begin_binding_block()
-        with _closing_block_on_error(builder):
-            outputs = _convert_graph(branch, node.scope.branch())
-            result = builder.emit(relax.Tuple([_output_tensor(builder, v) for v in outputs]))
-        bodies.append(relax.SeqExpr([builder._end_block()], result))
-        builder.end_scope()
-    return stock.unpack(builder, relax.If(condition, *bodies))
-
-
-CONVERTERS: dict[str, Converter] = {
-    **SCATTER_CONVERTERS,
-    **GATHER_CONVERTERS,
-    **LAYOUT_CONVERTERS,
-    **NEIGHBOUR_CONVERTERS,
-    "If": _if,
+#: Operands, by position, that decide shapes although they may be floats.
+_FLOAT_SETTINGS: dict[str, tuple[int, ...]] = {
+    "Resize": (1, 2),
+    "Upsample": (1,),
+    "OneHot": (1, 2),
+    "Pad": (2,),
 }

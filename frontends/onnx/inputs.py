@@ -1,14 +1,12 @@
-"""The graph's inputs as Relax variables, with the caller's shapes and types applied."""
+"""The graph's inputs, with the caller's shapes and types applied."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
-from tvm import relax
 
-from tvm_scatter.frontends.onnx.loading import declared_shape, element_type
-from tvm_scatter.frontends.onnx.sizes import Size, symbol
+from ..tensors.sizes import Shape, Size, symbol
+from .loading import declared_shape, element_type
 
 Dim = int | str | None
 ShapeOverrides = Mapping[str, Sequence[Dim]]
@@ -16,8 +14,8 @@ ShapeOverrides = Mapping[str, Sequence[Dim]]
 
 def declare_inputs(
     graph: onnx.GraphProto, shapes: ShapeOverrides, dtype: str | Mapping[str, str]
-) -> dict[str, relax.Var]:
-    """One variable per input that has no initializer, by its name in the graph."""
+) -> dict[str, tuple[Shape, str]]:
+    """The shape and type of each input that has no initializer, by its name in the graph."""
     initialized = {tensor.name for tensor in graph.initializer}
     inputs = {value.name: value for value in graph.input if value.name not in initialized}
     dtypes, default_dtype = (dtype, "float32") if isinstance(dtype, Mapping) else ({}, dtype)
@@ -33,18 +31,17 @@ def declare_inputs(
             return dim
         key = dim or (name, axis)
         if key not in symbols:
-            taken = [str(other.name) for other in symbols.values()]  # type: ignore[union-attr]
-            symbols[key] = symbol(_identifier(dim or f"{name}_{axis}", taken))
+            # The name reaches generated source; the prefix keeps it from being a keyword there.
+            symbols[key] = symbol(f"n_{dim or f'{name}_{axis}'}")
         return symbols[key]
 
-    variables = {}
-    for position, (name, value) in enumerate(inputs.items()):
+    declared: dict[str, tuple[Shape, str]] = {}
+    for name, value in inputs.items():
         code = value.type.tensor_type.elem_type
         element = dtypes.get(name) or (element_type(code) if code else default_dtype)
         shape = [size(name, axis, dim) for axis, dim in enumerate(dims[name])]
-        tensor_type = relax.TensorType(shape, np.dtype(element).name)
-        variables[name] = relax.Var(f"input{position}", tensor_type)
-    return variables
+        declared[name] = shape, np.dtype(element).name
+    return declared
 
 
 def _input_dims(
@@ -87,9 +84,3 @@ def _override(name: str, declared: list[Dim] | None, shape: Sequence[Dim]) -> li
         else:
             dims.append(int(new))
     return dims
-
-
-def _identifier(name: str, taken: Sequence[str]) -> str:
-    """A size's name reaches generated source; the prefix keeps it from being a keyword there."""
-    identifier = "n_" + re.sub(r"\W", "_", name, flags=re.ASCII)
-    return f"{identifier}_{len(taken)}" if identifier in taken else identifier

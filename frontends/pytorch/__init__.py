@@ -8,8 +8,9 @@ from typing import Any
 import tvm
 from torch.export import ExportedProgram
 
-from tvm_scatter.frontends.pytorch import loading
-from tvm_scatter.frontends.pytorch.program import import_program
+from . import loading
+from .internals import true_size_ranges
+from .program import import_program
 
 __all__ = ["from_pytorch"]
 
@@ -39,6 +40,8 @@ def from_pytorch(
         warnings.simplefilter("ignore", FutureWarning)
         if isinstance(model, str | os.PathLike):
             model = loading.load(model)
-        if not isinstance(model, ExportedProgram):
+        if isinstance(model, ExportedProgram):
+            return import_program(model, infos, custom_convert_map), {}
+        with true_size_ranges():
             model, infos = loading.export(model, input_infos, infos)
-        return import_program(model, infos, custom_convert_map), {}
+            return import_program(model, infos, custom_convert_map, exact_ranges=True), {}

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
 
-from tvm_scatter.frontends.pytorch.converters import CONVERTERS, name_of
-from tvm_scatter.frontends.pytorch.importer import custom_key
+from .converters import CONVERTERS, name_of
+from .custom import custom_key
+from .internals import get_decompositions
 
 # PyTorch keeps these whole by default, though it has formulas for them.
 _ALSO_DECOMPOSED = [
@@ -16,7 +16,9 @@ _ALSO_DECOMPOSED = [
     "_native_batch_norm_legit",
     "_native_batch_norm_legit_functional",
     "_native_batch_norm_legit_no_training",
-    "adaptive_max_pool2d",
+    "_batch_norm_with_update_functional",
+    "addmv",
+    "dist",
     "elu",
     "gelu",
     "grid_sampler_2d",
@@ -28,9 +30,8 @@ _ALSO_DECOMPOSED = [
     "reflection_pad1d",
     "reflection_pad2d",
     "reflection_pad3d",
-    "replication_pad1d",
-    "replication_pad2d",
-    "replication_pad3d",
+    "tril_indices",
+    "triu_indices",
     "unfold",
     "upsample_bicubic2d",
     "upsample_bilinear2d",

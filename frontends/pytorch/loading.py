@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._export.converter import TS2EPConverter
 from torch.export import Dim, ExportedProgram
+
+from .internals import export_script, load_script
 
 # The size traced for a dynamic dimension. PyTorch would specialize on 0 or 1.
 _EXAMPLE_SIZE = 8
@@ -60,7 +61,7 @@ def load(path: str | os.PathLike) -> ExportedProgram | torch.jit.ScriptModule:
         if "archive_format" in members:
             return torch.export.load(file)
         if "constants.pkl" in members:
-            return torch.jit.load(file, map_location="cpu", _restore_shapes=True)
+            return load_script(file)
     raise ValueError(f"{path} holds no program; save it with torch.export.save or torch.jit.save")
 
 
@@ -88,16 +89,27 @@ def export(
         examples = recorded
     args = (examples,) if isinstance(examples, torch.Tensor) else tuple(examples)
 
+    # Inputs that are named after a parameter that is left out are passed by name.
+    by_name = (
+        [info.name for info in infos or ()] if {i.name for i in infos or ()} <= set(names) else []
+    )
+    count = next((i for i, name in enumerate(by_name) if name != names[i]), len(args))
+
     if is_script:  # the converter renames the inputs and leaves every size dynamic
+        if count < len(args):
+            raise ValueError(
+                f"TorchScript cannot be given {by_name[count]!r} without {names[count]!r}"
+            )
         if infos is None and all(map(torch.is_tensor, args)):
             infos = [
                 InputInfo(n, tuple(x.shape), x.dtype) for n, x in zip(names, args, strict=False)
             ]
-        return TS2EPConverter(model, args).convert(), infos
+        return export_script(model, args), infos
     sizes = torch.export.ShapesCollection()
     for example, info in zip(args, infos or (), strict=False):
         sizes[example] = [Dim.DYNAMIC if size < 0 else Dim.STATIC for size in info.shape]
-    return torch.export.export(model, args, dynamic_shapes=sizes), infos
+    keywords = dict(zip(by_name[count:], args[count:], strict=False))
+    return torch.export.export(model, args[:count], keywords, dynamic_shapes=sizes), infos
 
 
 def _argument_names(model: Any) -> list[str]:

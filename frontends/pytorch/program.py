@@ -1,22 +1,21 @@
 """Maps an `ExportedProgram`'s inputs, weights and mutations onto the signature of `main`."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import sympy
 import torch
 import tvm
 from torch import fx
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec, OutputKind
-from tvm import relax
 
-from tvm_scatter import signature
-from tvm_scatter.frontends.pytorch.builder import tvm_tensor
-from tvm_scatter.frontends.pytorch.decompositions import decompositions
-from tvm_scatter.frontends.pytorch.importer import Importer
-from tvm_scatter.frontends.pytorch.loading import InputInfo
+from .. import tensors as T
+from .decompositions import decompositions
+from .examples import elements_of, owner_of
+from .importer import Importer
+from .internals import constants_as_buffers, guards_of
+from .loading import InputInfo
 
 _MUTATIONS = (
     OutputKind.USER_INPUT_MUTATION,
@@ -28,16 +27,27 @@ _MUTATIONS = (
 def import_program(
     program: ExportedProgram,
     infos: Sequence[InputInfo] | None,
-    custom_convert_map: Mapping[str, Callable] | None,
+    custom_convert_map: Mapping[str, Callable[..., Any]] | None,
+    exact_ranges: bool = False,
 ) -> tvm.IRModule:
-    assumptions = list(_assumptions(program))
-    program = _constants_as_buffers(program).run_decompositions(decompositions(custom_convert_map))
+    """With `exact_ranges`, tracing did not take for granted that sizes are 2 or more."""
+    assumptions = list(_assumptions(program, exact_ranges))
+    program = constants_as_buffers(program).run_decompositions(decompositions(custom_convert_map))
+    with T.new_graph():
+        return _convert(program, infos, Importer(custom_convert_map), assumptions)
+
+
+def _convert(
+    program: ExportedProgram,
+    infos: Sequence[InputInfo] | None,
+    importer: Importer,
+    assumptions: list[sympy.Basic],
+) -> tvm.IRModule:
     graph, specs = program.graph, program.graph_signature
     results = list(zip(specs.output_specs, graph.output_node().args[0], strict=True))
     outputs = [out for spec, out in results if spec.kind not in _MUTATIONS and out is not None]
     mutated = {spec.target: out for spec, out in results if spec.kind in _MUTATIONS}
 
-    importer = Importer(custom_convert_map)
     weights = {**program.constants, **program.state_dict}
     inputs: dict[str, fx.Node] = {}
     buffers: dict[str, fx.Node] = {}
@@ -51,35 +61,31 @@ def import_program(
         elif spec.kind in (InputKind.TOKEN, InputKind.CUSTOM_OBJ):
             raise NotImplementedError(f"side effects and script objects ({node.name}) in a model")
         elif node.users:
-            importer.env[node] = relax.const(tvm_tensor(weights[spec.target]))
+            with importer.refusals.converting("weight", str(spec.target)):
+                importer.env[node] = T.constant(elements_of(weights[spec.target]))
 
     described = _described_inputs(inputs, infos or [])
+    names = {
+        name: described[node].name if node in described else name for name, node in inputs.items()
+    }
+    names |= {name: name for name in buffers}
+    written = {node: names[name] for name, node in mutated.items() if name in inputs}
+    owners = {place: owner_of(out) for place, out in enumerate(outputs) if isinstance(out, fx.Node)}
     shapes = {node: info.shape for node, info in described.items()}
     params = importer.declare_inputs([*inputs.values(), *buffers.values()], shapes)
-    mod = importer.build(program.graph_module, params, [*outputs, *mutated.values()], assumptions)
-    names = [described[node].name if node in described else name for name, node in inputs.items()]
-    writes = [[*inputs, *buffers].index(target) for target in mutated]
-    state = {name: tvm_tensor(weights[name]) for name in buffers}
-    return signature.annotate(mod, [*names, *buffers], writes, state)
+    values = importer.run(program.graph_module, [*outputs, *mutated.values()], assumptions)
+    return T.finish(
+        dict(zip(names.values(), params, strict=True)),
+        values[: len(outputs)],
+        writes=dict(zip(map(names.__getitem__, mutated), values[len(outputs) :], strict=True)),
+        state={name: elements_of(weights[name]) for name in buffers},
+        returned={place: written[owner] for place, owner in owners.items() if owner in written},
+    )
 
 
 def _placeholders(program: ExportedProgram) -> Iterator[tuple[InputSpec, fx.Node]]:
     nodes = program.graph.find_nodes(op="placeholder")
     return zip(program.graph_signature.input_specs, nodes, strict=True)
-
-
-def _constants_as_buffers(program: ExportedProgram) -> ExportedProgram:
-    """PyTorch tracks writes to buffers only, and a cache may be reached as a plain attribute."""
-    program = copy.copy(program)
-    program._graph_signature = copy.deepcopy(program.graph_signature)
-    program._constants = dict(program.constants)
-    for spec, node in _placeholders(program):
-        if spec.kind == InputKind.CONSTANT_TENSOR:
-            spec.kind, spec.persistent = InputKind.BUFFER, False
-        elif spec.kind == InputKind.BUFFER and not spec.persistent and not node.users:
-            # It may be the same cache under a second name, and PyTorch refuses writes to aliases.
-            program._constants[spec.target] = torch.empty_like(program.constants[spec.target])
-    return program
 
 
 def _described_inputs(
@@ -105,23 +111,19 @@ def _described_inputs(
     return described
 
 
-def _assumptions(program: ExportedProgram) -> Iterator[sympy.Basic]:
+def _assumptions(program: ExportedProgram, exact_ranges: bool) -> Iterator[sympy.Basic]:
     """What tracing took for granted about the sizes of the inputs.
 
-    Tracing also supposes that no size is 0 or 1, but the graphs it makes are right for those.
+    Without `exact_ranges` it supposed that no size is 0 or 1. As in PyTorch, they are accepted.
     """
     for size, bounds in program.range_constraints.items():
-        if bounds.is_int and bounds.lower > 2:
+        if bounds.is_int and bounds.lower > (0 if exact_ranges else 2):
             yield sympy.Ge(size, bounds.lower, evaluate=False)
         if bounds.is_int and bounds.upper.is_Integer:
             yield sympy.Le(size, bounds.upper, evaluate=False)
 
     specs = _placeholders(program)
     examples = [node.meta.get("val") for spec, node in specs if spec.kind == InputKind.USER_INPUT]
-    mode = detect_fake_mode(examples)
-    if program._guards_code and mode is not None:
-        # A loaded program has its guards only as code; running that restores the formulas.
-        getattr(program.module(), "_guards_fn", lambda *_: None)(*examples)
-    for guard in mode.shape_env.guards if mode and mode.shape_env else ():
-        if not (isinstance(guard.expr, sympy.Ne) and guard.expr.rhs in (0, 1)):
-            yield guard.expr
+    for guard in guards_of(program, examples):
+        if exact_ranges or not (isinstance(guard, sympy.Ne) and guard.rhs in (0, 1)):
+            yield guard

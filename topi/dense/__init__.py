@@ -8,7 +8,8 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from ..kernel import Expr, Kernel, find_all, same, substitute
+from ..ieee import with_float_rules
+from ..kernel import Array, Expr, Kernel, find_all, same, substitute
 from ..stages import Stage, nests_of, stage_of
 from .loops import emit_elementwise, in_parallel
 from .reduction import emit_reduction
@@ -25,6 +26,9 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     steps = _inline([stage_of(nest) or nest for nest in nests], function.params)
     if not any(isinstance(each, Stage) for each in steps):
         return function
+    steps = [
+        replace(x, value=with_float_rules(x.value)) if isinstance(x, Stage) else x for x in steps
+    ]
     kernel = Kernel()
     while steps:
         step = steps.pop(0)
@@ -38,11 +42,28 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     body = kernel.finish()
     used = set(find_all(body, tirx.Var))
     temporaries = [each for each in function.body.block.alloc_buffers if each in used]
+    body, temporaries = _without_bfloat16(body, temporaries)
     root = s_tir.SBlock(
         [], [], [], "root", tirx.stmt_seq(*map(tirx.AllocBuffer, temporaries), body)
     )
     scheduled = function.with_body(s_tir.SBlockRealize([], True, root))
     return scheduled.with_attr("tirx.is_scheduled", True)
+
+
+def _without_bfloat16(body: tirx.Stmt, temporaries: list[Any]) -> tuple[tirx.Stmt, list[Any]]:
+    """Temporaries of that type become float32, since TVM cannot allocate them."""
+    narrow = [each for each in temporaries if Array(each).dtype == "bfloat16"]
+    wide = {each: tirx.decl_buffer(each.ty.shape, "float32", each.name, layout=None) for each in narrow}
+
+    def load(node: Expr) -> Expr:
+        return tirx.BufferLoad(wide[node.source], node.indices).astype("bfloat16") if node.source in wide else node
+
+    def store(node: tirx.BufferStore) -> tirx.Stmt:
+        return tirx.BufferStore(wide[node.buffer], node.value.astype("float32"), node.indices) if node.buffer in wide else node
+
+    if wide:
+        body = tvm_ffi.structural_map(body, [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store)])
+    return body, [wide.get(each, each) for each in temporaries]
 
 
 def _reads(step: Any) -> list[Expr]:

@@ -48,7 +48,7 @@ def _exp(argument: Expr) -> Expr:
 
     def nearest(x: Expr) -> Expr:
         shifted = x * _number(1 / math.log(2)) + _number(_ROUNDER)
-        return tirx.reinterpret("uint32", shifted) - tirx.const(_ROUNDER_BITS, "uint32")
+        return tirx.reinterpret("int32", shifted) - tirx.const(_ROUNDER_BITS, "int32")
 
     def power_of_two(exponent: Expr) -> Expr:
         return tirx.reinterpret(
@@ -69,5 +69,5 @@ def _exp(argument: Expr) -> Expr:
 
     return _let(
         _let(argument, clamp),
-        lambda x: _let(tirx.reinterpret("int32", nearest(x)), lambda n: scaled(x, n)),
+        lambda x: _let(nearest(x), lambda n: scaled(x, n)),
     )

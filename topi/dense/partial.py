@@ -1,6 +1,5 @@
 """Reductions that read along their reduced axis, such as a row sum: each lane keeps a total."""
 
-import tvm
 from tvm import tirx
 
 from ..kernel import Array, Expr, Kernel, constant, index
@@ -13,15 +12,14 @@ MOST_LANES = 32
 #: Shorter axes are no faster in vectors.
 FEWEST_LANES = 8
 
+_IDENTITIES = {tirx.Add: 0, tirx.Mul: 1}
+
 
 def suits_partial_totals(stage: Stage) -> bool:
     """Whether the stage folds terms in any order, and has enough neighbouring ones for vectors."""
     axis, length = list(stage.reduced.items())[-1]
-    step = stage.value
     return (
-        isinstance(step, tirx.Add | tirx.Mul | tirx.Min | tirx.Max)
-        and isinstance(step.a, tvm.ir.TensorLoad)
-        and step.a.source.same_as(stage.buffer)
+        stage.fold is not None
         and (constant(length) is None or int(length) >= FEWEST_LANES)
         and reads_along(stage, axis)
     )
@@ -34,8 +32,14 @@ def emit_partial_totals(kernel: Kernel, stage: Stage, epilogue: Stage | None) ->
     lanes = min(1 << ((constant(length) or MOST_LANES).bit_length() - 1), MOST_LANES)
     with grid(kernel, [*map(index, stage.shape)], stage.points) as place:
         totals = kernel.allocate(lanes, accumulator, "totals")
+        initial = at(stage.initial, stage.axes, place)
+        # The start counts once. Repeating it is harmless only in a minimum or a maximum.
+        others_start = (
+            tirx.const(_IDENTITIES[combine], dtype) if combine in _IDENTITIES else initial
+        )
         with kernel.lanes(index(0), lanes) as lane:
-            kernel.store(totals, lane, at(stage.initial, stage.axes, place))
+            kernel.store(totals, lane, others_start)
+        kernel.store(totals, 0, initial)
         with nested(kernel, others) as point:
 
             def fold(lane: Expr, k: Expr) -> None:

@@ -103,7 +103,7 @@ def _emit_tile(
     with nested(kernel, list(stage.reduced.values())) as point:
         for totals, lane, here in each_result():
             step = at(stage.value, [*stage.axes, *stage.reduced], [*here, *point])
-            if isinstance(step, tirx.Add) and accumulator != dtype:
+            if stage.fold is tirx.Add and accumulator != dtype:
                 step = totals[lane] + step.b.astype(accumulator)  # half types sum in float32
             else:
                 step = stage.with_total(step, totals[lane].astype(dtype))

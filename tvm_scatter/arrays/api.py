@@ -3,13 +3,14 @@
 from typing import Any
 
 from ..topi.geometry import Elements, Nd
+from ..topi.rules import forced_schedule
 from .kernels import compiled
 from .kinds import kind_of_type
 from .plans import PLANS, make_plan
 
 
 def forget_kernels() -> None:
-    """Drop every cached kernel, so that `force_schedule` applies to the next call."""
+    """Drop every cached kernel, so that the next call builds its own."""
     compiled.cache_clear()
     PLANS.clear()
 
@@ -31,7 +32,8 @@ def scatter_elements(
     The result is an array of the kind of `data`, or `out`; `out=data` works in place.
     """
     layout = kind_of_type(type(data)).layout(data, indices, updates)
-    key = layout, Elements, axis, out is data, reduction, include_self, deterministic, out_of_range
+    options = reduction, include_self, deterministic, out_of_range
+    key = layout, Elements, axis, out is data, options, forced_schedule.get()
     plan = PLANS.get(key) or make_plan(key, data, indices, updates)
     return plan(data, indices, updates, out)
 
@@ -54,6 +56,7 @@ def scatter_nd(
     `out`; `out=data` works in place.
     """
     layout = kind_of_type(type(data)).layout(data, indices, updates)
-    key = layout, Nd, axis, out is data, reduction, include_self, deterministic, out_of_range
+    options = reduction, include_self, deterministic, out_of_range
+    key = layout, Nd, axis, out is data, options, forced_schedule.get()
     plan = PLANS.get(key) or make_plan(key, data, indices, updates)
     return plan(data, indices, updates, out)

@@ -32,6 +32,8 @@ class Variant:
     windowed: bool = False
     #: scatter_elements: the axes along which indices repeat, and are passed with extent 1.
     repeated: tuple[int, ...] = ()
+    #: The one that `force_schedule` names while the kernel is built.
+    schedule: str | None = None
 
 
 def _sizes(name: str, rank: int) -> list[Expr]:

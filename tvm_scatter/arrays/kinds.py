@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Hashable
 from functools import cache, lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes  # noqa: F401  # gives NumPy bfloat16 and the float8 types
@@ -12,6 +13,7 @@ import tvm
 import tvm_ffi
 
 from ..topi.kernel import bytes_of
+from ..tvm_internals import retyped
 from .pool import POOLED_BYTES, recycled_bytes
 
 CPU = tvm.cpu()
@@ -21,6 +23,8 @@ CUDA_ALIGNMENT = 16
 
 #: The shape and type of an array, and whether a CPU kernel can take it as it is.
 Description = tuple[tuple[int, ...], str, bool]
+#: The extent that an array spans, and its layout as NumPy describes one.
+Footprint = tuple[tuple[int, int], Callable[[], dict[str, Any]]]
 
 
 def to_device(array: Any, device: tvm.runtime.Device) -> tvm.runtime.Tensor:
@@ -55,6 +59,26 @@ def shares_memory(first: Any, second: Any) -> bool:
     return overlap(kind_of(first).extent(first), kind_of(second).extent(second))
 
 
+def intersect(first: Any, second: Any) -> bool:
+    """Whether two arrays of any layout have an element in common."""
+    layouts = [kind_of(array).footprint(array) for array in (first, second)]
+    if not overlap(*(span for span, _ in layouts)):
+        return False
+    # NumPy compares addresses only, so these views may be of a GPU's memory.
+    return np.shares_memory(
+        *(np.asarray(SimpleNamespace(__array_interface__=view())) for _, view in layouts)
+    )
+
+
+def _footprint(address: int, shape: Any, strides: Any, item_bytes: int) -> Footprint:
+    """`strides` are in bytes."""
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    low = address + sum(reach for reach in reaches if reach < 0)
+    span = low, 0 if 0 in shape else sum(map(abs, reaches)) + item_bytes
+    layout = {"shape": tuple(shape), "strides": tuple(strides), "typestr": f"|V{item_bytes}"}
+    return span, lambda: {**layout, "data": (address, True), "version": 3}
+
+
 class Kind:
     """TVM's own tensors, and the base for the other kinds."""
 
@@ -69,6 +93,13 @@ class Kind:
 
     def extent(self, array: Any) -> tuple[int, int]:
         return self.address(array), math.prod(array.shape) * bytes_of(self.dtype(array))
+
+    def footprint(self, array: Any) -> Footprint:
+        tensor, size = as_tensor(array), bytes_of(self.dtype(array))
+        return _footprint(tensor.data_ptr(), tensor.shape, [n * size for n in tensor.strides], size)
+
+    def mark_changed(self, array: Any) -> None:
+        """Tell the array's library that a kernel has written to it."""
 
     def describe(self, array: Any) -> Description:
         return (
@@ -158,6 +189,10 @@ class NumPy(Kind):
     def address(self, array: Any) -> int:
         return array.ctypes.data
 
+    def footprint(self, array: Any) -> Footprint:
+        array = np.asarray(array)
+        return _footprint(array.ctypes.data, array.shape, array.strides, array.itemsize)
+
     def describe(self, array: Any) -> Description:
         ready = type(array) is np.ndarray and self.is_dense(array)
         return array.shape, _numpy_dtype_name(array.dtype), ready
@@ -180,7 +215,7 @@ class NumPy(Kind):
         array = np.require(array, name, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
         # DLPack from NumPy knows no bfloat16, and only its newer form allows read-only memory.
         bits = array.view(f"uint{8 * array.itemsize}")
-        return _retyped(tvm_ffi.from_dlpack(bits.__dlpack__(max_version=(1, 0))), name)
+        return retyped(tvm_ffi.from_dlpack(bits.__dlpack__(max_version=(1, 0))), name)
 
     def layout(self, data: Any, indices: Any, updates: Any) -> Hashable:
         if type(data) is type(indices) is type(updates) is np.ndarray:
@@ -214,14 +249,10 @@ class NumPy(Kind):
         name = str(tensor.dtype)
         if np.dtype(name).isbuiltin == 1:
             return np.from_dlpack(tensor)
-        return np.from_dlpack(_retyped(tensor, f"uint{8 * bytes_of(name)}")).view(name)
+        return np.from_dlpack(retyped(tensor, f"uint{8 * bytes_of(name)}")).view(name)
 
     def assign(self, array: Any, value: Any) -> None:
         array[...] = value
-
-
-def _retyped(tensor: tvm.runtime.Tensor, dtype: str) -> tvm.runtime.Tensor:
-    return tensor._create_view(tensor.shape, dtype)
 
 
 @cache
@@ -244,6 +275,13 @@ class PyTorch(Kind):
 
     def extent(self, array: Any) -> tuple[int, int]:
         return array.data_ptr(), array.nbytes
+
+    def footprint(self, array: Any) -> Footprint:
+        size = array.element_size()
+        return _footprint(array.data_ptr(), array.shape, [n * size for n in array.stride()], size)
+
+    def mark_changed(self, array: Any) -> None:
+        self.torch.autograd.graph.increment_version(array)
 
     def device(self, array: Any) -> tvm.runtime.Device:
         return CPU if array.is_cpu else super().device(array)
@@ -308,6 +346,40 @@ class PyTorch(Kind):
         array.detach().copy_(value)
 
 
+class Wrapper(PyTorch):
+    """PyTorch Geometric's `EdgeIndex` and `Index`, which hold their elements in another tensor."""
+
+    def plain(self, array: Any) -> Any:
+        return array.as_tensor() if isinstance(kind_of(array), Wrapper) else array
+
+    def address(self, array: Any) -> int:
+        return self.plain(array).data_ptr()
+
+    def footprint(self, array: Any) -> Footprint:
+        return super().footprint(self.plain(array))
+
+    def is_writable(self, array: Any) -> bool:
+        return False  # it may keep facts about its elements, such as their order
+
+    def is_dense(self, array: Any) -> bool:
+        return False
+
+    def dense(self, array: Any) -> Any:
+        return kind_of(self.plain(array)).dense(self.plain(array))
+
+    def layout(self, data: Any, indices: Any, updates: Any) -> Hashable:
+        return None
+
+    def copy(self, array: Any, device: tvm.runtime.Device) -> Any:
+        return super().copy(self.plain(array), device)
+
+    def compact(self, array: Any) -> Any:
+        return super().compact(self.plain(array))
+
+    def empty_like(self, array: Any) -> Any:
+        return super().empty_like(self.plain(array))
+
+
 class Foreign(Kind):
     """Any other DLPack array, such as JAX's or CuPy's."""
 
@@ -350,7 +422,11 @@ def _kind_of_type(array_type: Any) -> Kind:
     if issubclass(array_type, np.ndarray | np.generic):
         return NUMPY
     if torch is not None and issubclass(array_type, torch.Tensor):
-        return PyTorch(torch)
+        if array_type.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+            return PyTorch(torch)
+        if array_type.__module__.startswith("torch_geometric."):
+            return Wrapper(torch)
+        raise TypeError(f"a {array_type.__name__} has no memory of its own: pass a plain tensor")
     if issubclass(array_type, tvm_ffi.Tensor):
         return TVM
     if hasattr(array_type, "__dlpack__"):

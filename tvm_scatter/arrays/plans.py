@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,10 +22,11 @@ PLANS: dict[tuple[Any, ...], Plan] = {}
 
 
 def make_plan(key: tuple[Any, ...], data: Any, indices: Any, updates: Any) -> Plan:
-    layout, geometry, axis, in_place, *options = key
+    layout, geometry, axis, in_place, options, schedule = key
     variant = _variant(
         geometry(operator.index(axis)), Options(*options), in_place, data, indices, updates
     )
+    variant = replace(variant, schedule=schedule)
     device = kind_of(data).device(data)
     try:
         kernel = compiled(variant, "llvm" if device == CPU else "cuda")
@@ -93,6 +95,7 @@ def _general(kernel: Callable[..., None], variant: Variant) -> Plan:
         )
         if kind_of(target).address(target) != out_kind.address(out):
             out_kind.assign(out, out_kind.wrap(target, out))
+        out_kind.mark_changed(out)
         return out
 
     return plan
@@ -115,6 +118,7 @@ def _direct(kernel: Callable[..., None], variant: Variant, general: Plan, *examp
         if overlaps(data, stored) or overlaps(data, updates):
             return general(data, indices, updates, out)
         kernel(stored, updates, data)
+        kind.mark_changed(data)
         return data
 
     return in_place if variant.in_place else into_new

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import tvm
 
-from tvm_scatter import package
 from tvm_scatter.cli import npz
 from tvm_scatter.cli.fill import FILL_MODES, fill_missing
 from tvm_scatter.cli.outputs import check_output
+from tvm_scatter.model import load
 
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
     "mean": statistics.mean,
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> None:
     if arguments.outputs:
         check_output(arguments.outputs, [arguments.package, arguments.inputs])
-    model = package.load(arguments.package)
+    model = load(arguments.package)
     device = tvm.device(model.target.get_target_device_type())
     if arguments.device and tvm.device(arguments.device) != device:
         raise ValueError(

@@ -1,12 +1,14 @@
-"""Turn TVM's own scatters into ours, and put bounds checks in front of its gathers."""
+"""Turn TVM's own scatters and gathers into ours, which check their indices."""
 
+from collections.abc import Callable
 from functools import reduce
 
 import tvm
-from tvm import relax
+from tvm import relax, te, tirx
 
 from .. import op
-from ..topi.kernel import Expr, constant, same
+from ..topi.geometry import INDEX_TYPES, Nd
+from ..topi.kernel import Expr, constant, index
 from .graph import Graph, Rule, rewriting_pass
 
 
@@ -28,11 +30,13 @@ def AdoptScatters() -> tvm.transform.Pass:
 
         return adopt
 
-    return rewriting_pass("AdoptScatters", rule_for)
+    return rewriting_pass(
+        "AdoptScatters", rule_for, "relax.index_put", "relax.scatter_elements", "relax.scatter_nd"
+    )
 
 
 def _as_index(indices: relax.Expr) -> relax.Expr:
-    return indices if op.dtype_of(indices) in op.INDEX_TYPES else relax.op.astype(indices, "int64")
+    return indices if op.dtype_of(indices) in INDEX_TYPES else relax.op.astype(indices, "int64")
 
 
 def _fields(value: relax.Expr) -> list[relax.Expr]:
@@ -50,70 +54,69 @@ def _broadcast_shape(left: list[Expr], right: list[Expr]) -> list[Expr]:
     return [*right[:extra], *(b if constant(a) == 1 else a for a, b in pairs)]
 
 
-def _index_put(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    data, indices, values = call.args
+def _tuples(builder: relax.BlockBuilder, indices: relax.Expr) -> relax.Expr:
+    """One index tensor for each leading axis, broadcast and stacked."""
     parts = [builder.emit(each) for each in _fields(indices)]
     shape = reduce(_broadcast_shape, map(op.extents, parts))
     columns = [relax.op.broadcast_to(relax.op.astype(each, "int64"), shape) for each in parts]
-    updates = relax.op.broadcast_to(values, [*shape, *op.extents(data)[len(parts) :]])
-    reduction = "add" if call.attrs.accumulate else "update"
-    return op.scatter_nd(data, relax.op.stack(columns, axis=len(shape)), updates, reduction)
+    return builder.emit(relax.op.stack(columns, axis=len(shape)))
+
+
+def _index_put(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    data, indices, values = call.args
+    tuples = _tuples(builder, indices)
+    updates = relax.op.broadcast_to(values, Nd().addressed(op.extents(data), op.extents(tuples)))
+    return op.scatter_nd(data, tuples, updates, "add" if call.attrs.accumulate else "update")
+
+
+def _take(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
+    data, indices = call.args
+    if call.attrs.mode != "fast":  # the other modes say what a bad index means
+        return None
+    if tvm.ir.is_prim_expr(indices):
+        indices = builder.emit_te(lambda i: te.compute([], lambda: index(i)), indices)
+    tuples = relax.op.expand_dims(_as_index(indices), -1)
+    return op.gather_nd(data, tuples, axis=int(call.attrs.axis or 0))
+
+
+def _gather_nd(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    data, indices = call.args
+    batch = int(call.attrs.batch_dims)
+
+    def with_batch(tuples: te.Tensor) -> te.Tensor:
+        def element(*at: Expr) -> Expr:
+            value = index(tuples(*at[:-1], tirx.max(at[-1] - batch, 0)))
+            for axis in range(batch):
+                value = tirx.Select(tirx.EQ(index(at[-1]), index(axis)), index(at[axis]), value)
+            return value
+
+        return te.compute([*tuples.shape[:-1], tuples.shape[-1] + batch], element, "tuples")
+
+    return op.gather_nd(data, builder.emit_te(with_batch, indices) if batch else _as_index(indices))
+
+
+_GATHERS: dict[str, Callable[[relax.BlockBuilder, relax.Call], relax.Expr | None]] = {
+    "relax.take": _take,
+    "relax.gather_nd": _gather_nd,
+    "relax.gather_elements": lambda _, call: op.gather_elements(
+        call.args[0], _as_index(call.args[1]), call.attrs.axis
+    ),
+    "relax.index_tensor": lambda builder, call: op.gather_nd(
+        call.args[0], _tuples(builder, call.args[1])
+    ),
+}
 
 
 def CheckGathers() -> tvm.transform.Pass:
-    """Check the indices of `take`, `gather_elements` and `index_tensor`, which TVM trusts."""
+    """Replace `take`, `gather_elements`, `gather_nd` and `index_tensor`, which trust an index."""
 
-    def rule_for(graph: Graph, builder: relax.BlockBuilder) -> Rule:
-        def checked(indices: relax.Expr, size: Expr) -> relax.Expr:
-            if graph.producer(indices, op.CHECK_INDEX) is not None:
-                return indices
-            indices = indices if isinstance(indices, relax.Var) else builder.emit(indices)
-            if op.shape_of(indices) is None:
-                return indices
-            return op.check_index(_as_index(indices), size)
+    def rule_for(_: Graph, builder: relax.BlockBuilder) -> Rule:
+        def adopt(_: relax.Var, call: relax.Call) -> relax.Expr | None:
+            rule = _GATHERS.get(op.name_of(call) or "")
+            tensors = (each for each in call.args if isinstance(each.ty, relax.TensorType))
+            known = rule is not None and None not in map(op.shape_of, tensors)
+            return rule(builder, call) if rule and known else None
 
-        def check(_: relax.Var, call: relax.Call) -> relax.Expr | None:
-            name = op.name_of(call)
-            if name == "relax.take" and graph.producer(call.args[1], op.CHECK_INDEX) is not None:
-                return _unclipped(graph, call)
-            unchecked_take = name == "relax.take" and call.attrs.mode == "fast"
-            if not (unchecked_take or name in ("relax.gather_elements", "relax.index_tensor")):
-                return None
-            data, indices = call.args
-            shape = op.shape_of(data)
-            if shape is None or tvm.ir.is_prim_expr(indices):
-                return None
-            if name == "relax.index_tensor":
-                indices = relax.Tuple(list(map(checked, _fields(indices), shape)))
-            else:
-                indices = checked(indices, shape[int(call.attrs.axis or 0)])
-            return relax.Call(call.op, [data, indices], call.attrs)
+        return adopt
 
-        return check
-
-    passes = [rewriting_pass("CheckGathers", rule_for), rewriting_pass("CheckEarly", _check_early)]
-    return tvm.transform.Sequential(passes, name="CheckGathers")
-
-
-def _check_early(graph: Graph, builder: relax.BlockBuilder) -> Rule:
-    """Check an index before it is broadcast, so that it is never stored at its full size."""
-
-    def move(_: relax.Var, call: relax.Call) -> relax.Expr | None:
-        is_check = op.name_of(call) == op.CHECK_INDEX
-        broadcast = graph.producer(call.args[0], "relax.broadcast_to") if is_check else None
-        if broadcast is None or 0 in map(constant, op.extents(call)):
-            return None
-        checked = relax.Call(call.op, [broadcast.args[0], call.args[1]], call.attrs)
-        return relax.op.broadcast_to(checked, broadcast.args[1])
-
-    return move
-
-
-def _unclipped(graph: Graph, take: relax.Call) -> relax.Expr | None:
-    """An index checked against the size of the axis needs no clipping."""
-    data, indices = take.args
-    shape, axis = op.shape_of(data), take.attrs.axis
-    (size,) = graph.values[indices].args[1].ty.values
-    if shape is None or axis is None or not same(size, shape[int(axis)]):
-        return None
-    return relax.op.take(data, indices, int(axis), mode="fast")
+    return rewriting_pass("CheckGathers", rule_for, *_GATHERS)

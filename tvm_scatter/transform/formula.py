@@ -13,27 +13,10 @@ from .. import op
 from ..topi.kernel import Array, Expr, constant, index
 from ..topi.operand import Operand, Position
 from ..topi.stages import Stage, nests_of, stage_of
+from ..tvm_internals import open_block
 from .graph import is_constant
 
-#: Operators that only give the same elements another shape.
-RESHAPES = ("relax.reshape", "relax.expand_dims", "relax.squeeze", "relax.flatten")
-_INJECTIVE = 2  # TVM's operator pattern for one output element from one of each input
-
-
-def _take(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """TVM's own `take` prints a warning, and is marked so that nothing fuses with it."""
-    if call.attrs.mode != "fast" or tvm.ir.is_prim_expr(call.args[1]):
-        return call.op.get_attr("FLegalize")(builder, call)
-    axis = int(call.attrs.axis or 0) % call.args[0].ty.ndim
-
-    def take(data: te.Tensor, indices: te.Tensor) -> te.Tensor:
-        end = axis + len(indices.shape)
-        shape = [*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]]
-        return te.compute(
-            shape, lambda *i: data(*i[:axis], index(indices(*i[axis:end])), *i[end:]), name="take"
-        )
-
-    return builder.call_te(take, *call.args, primfunc_attrs={"op_pattern": _INJECTIVE})
+INJECTIVE = 2  # TVM's operator pattern for one output element from one of each input
 
 
 def _full(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
@@ -60,14 +43,13 @@ def _matmul(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
         or [*map(constant, shape[-2:-1])] != [1]
     ):
         return lowered
-    function = builder.get()[lowered.args[0]].with_attr("op_pattern", _INJECTIVE)
+    function = builder.get()[lowered.args[0]].with_attr("op_pattern", INJECTIVE)
     return relax.call_tir(
         builder.add_func(function, "matrix_by_vector"), lowered.args[1], lowered.ty_args[0]
     )
 
 
 LEGALIZATIONS = {
-    "relax.take": _take,
     "relax.matmul": _matmul,
     "relax.full": _full,
     "relax.full_like": _full,
@@ -93,6 +75,22 @@ class Formula:
     @property
     def is_move(self) -> bool:
         return all(each.is_move for each in self.stages)
+
+    def loads_of(self, tensor: relax.Expr) -> int:
+        """How often the formula mentions an input."""
+        buffers = [buffer for buffer, each in self.inputs.items() if each.same_as(tensor)]
+        loads = (load for stage in self.stages for load in stage.loads)
+        return sum(any(map(load.source.same_as, buffers)) for load in loads)
+
+    def reads_once(self, tensor: relax.Expr) -> bool:
+        """Whether each element reads an element of `tensor` that no other does."""
+        buffers = [buffer for buffer, each in self.inputs.items() if each.same_as(tensor)]
+        stage = self.stages[-1]
+        moving = [a for a, n in zip(stage.axes, stage.shape, strict=True) if constant(n) != 1]
+        loads = [load for load in stage.loads if any(map(load.source.same_as, buffers))]
+        return len(self.stages) == 1 and all(
+            any(map(axis.same_as, load.indices)) for load in loads for axis in moving
+        )
 
     def operand(self, operand_of: Callable[[relax.Expr], Operand]) -> Operand:
         operands = {buffer: operand_of(tensor) for buffer, tensor in self.inputs.items()}
@@ -122,10 +120,15 @@ class Formula:
         return operands[self.output]
 
 
-def kernel_of(mod: tvm.IRModule, call: relax.Expr) -> tuple[tirx.PrimFunc, list[Any]] | None:
-    """The one TIR function that computes `call`, and its arguments."""
+def kernel_of(
+    mod: tvm.IRModule, call: relax.Expr, ours: bool = False
+) -> tuple[tirx.PrimFunc, list[Any]] | None:
+    """The one TIR function that computes `call`, and its arguments.
+
+    Our own operators take long to lower, and count only with `ours`.
+    """
     name = op.name_of(call)
-    if name is None or not name.startswith("relax.") or op.shape_of(call) is None:
+    if name is None or not (op.shape_of(call) is not None if name.startswith("relax.") else ours):
         return None
     if name != "relax.call_tir":
         legalize = LEGALIZATIONS.get(name) or call.op.get_attr("FLegalize")
@@ -133,9 +136,9 @@ def kernel_of(mod: tvm.IRModule, call: relax.Expr) -> tuple[tirx.PrimFunc, list[
         if legalize is None or any(op.shape_of(each) is None for each in tensors):
             return None
         builder = relax.BlockBuilder()
-        builder._begin_binding_block()
-        call = legalize(builder, call)
-        emitted, mod = builder._end_block().bindings, builder.get()
+        with open_block(builder) as close:
+            call = legalize(builder, call)
+            emitted, mod = close().bindings, builder.get()
         if emitted or op.name_of(call) != "relax.call_tir":
             return None
     return mod[call.args[0]], list(call.args[1].fields)

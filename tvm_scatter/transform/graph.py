@@ -1,4 +1,4 @@
-"""A view of one block of a Relax function, and a pass driver that rewrites its calls."""
+"""Who makes and who reads each value of a Relax function, and a driver that rewrites its calls."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -7,7 +7,10 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from ..op import name_of
+from .. import op
+from ..topi.kernel import Expr, constant, find_all
+from ..tvm_internals import open_block
+from .failures import blaming
 
 #: Given a variable and the call bound to it, a replacement for the call or None.
 Rule = Callable[[relax.Var, relax.Call], relax.Expr | None]
@@ -17,50 +20,79 @@ def is_constant(expr: relax.Expr) -> bool:
     return isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType)
 
 
+def reshaped(tensor: relax.Expr, extents: list[Expr]) -> relax.Expr:
+    """Relax's own reshape reads a 0 as "copy this size"."""
+    if 0 in map(constant, extents):
+        return relax.op.zeros(relax.ShapeExpr(extents), op.dtype_of(tensor))
+    return relax.op.reshape(tensor, relax.ShapeExpr(extents))
+
+
 def tensors_in(expr: relax.Expr) -> list[relax.Expr]:
     """The variables and constants that the value of a binding reads, once for each use."""
     if isinstance(expr, relax.Call | relax.Tuple):
         parts = expr.args if isinstance(expr, relax.Call) else expr.fields
         return [tensor for part in parts for tensor in tensors_in(part)]
-    if is_constant(expr):
+    if tvm.ir.is_prim_expr(expr) or isinstance(expr, relax.ShapeExpr | tvm.ir.GlobalVar):
+        return []
+    if is_constant(expr) or isinstance(expr, relax.Var):
         return [expr]
     return [each for each in relax.analysis.free_vars(expr) if not tvm.ir.is_prim_expr(each)]
 
 
-class Graph:
-    """Who makes and who reads each value. Only a dataflow block is free of side effects."""
+class Uses:
+    """The bindings of a whole function, in order, and the readers of each value."""
 
-    def __init__(
-        self, mod: tvm.IRModule, function: relax.Function | None = None, block: Any = None
-    ) -> None:
-        self.mod = mod
-        self.function = function
-        self.values: dict[relax.Var, relax.Expr] = {}
-        self.users: dict[relax.Expr, list[relax.Var | None]] = defaultdict(list)
-        if function is None or not isinstance(block, relax.DataflowBlock):
-            return
-        for binding in block.bindings:
-            self.values[binding.var] = binding.value
-        # None stands for a reader outside this block.
-        for each in function.body.blocks:
-            for binding in each.bindings:
-                for tensor in tensors_in(binding.value):
-                    self.users[tensor].append(binding.var if each.same_as(block) else None)
-        for tensor in tensors_in(function.body.body):
-            self.users[tensor].append(None)
-        if not any(each.same_as(block) for each in function.body.blocks):
-            self.values.clear()  # inside a branch, where the count of readers is incomplete
+    def __init__(self, mod: tvm.IRModule, function: relax.Function | None = None) -> None:
+        self.mod, self.function = mod, function
+        self.blocks = [] if function is None else list(function.body.blocks)
+        self.values: dict[relax.Var, relax.Expr] = {
+            binding.var: binding.value for block in self.blocks for binding in block.bindings
+        }
+        self.positions = {variable: number for number, variable in enumerate(self.values)}
+        #: None stands for the function's result.
+        self.readers: dict[relax.Expr, list[relax.Var | None]] = defaultdict(list)
+        results = [] if function is None else [(None, function.body.body)]
+        for variable, value in [*self.values.items(), *results]:
+            for tensor in tensors_in(value):
+                self.readers[tensor].append(variable)
+
+
+class Graph:
+    """One block of a function. Only a dataflow block is free of side effects, so has `values`."""
+
+    def __init__(self, uses: Uses, block: relax.BindingBlock | None = None) -> None:
+        self.uses, self.mod = uses, uses.mod
+        bindings = block.bindings if isinstance(block, relax.DataflowBlock) else []
+        # Inside a branch, the count of readers is incomplete.
+        self.values: dict[relax.Var, relax.Expr] = {
+            each.var: each.value
+            for each in bindings
+            if isinstance(each, relax.VarBinding) and each.var in uses.values
+        }
+
+    def users(self, expr: relax.Expr) -> list[relax.Var | None]:
+        """None stands for a reader outside this block."""
+        return [each if each in self.values else None for each in self.uses.readers[expr]]
 
     def producer(self, expr: relax.Expr, *names: str) -> relax.Call | None:
         """The call that makes `expr`, if it calls one of the operators `names`."""
         value = self.values.get(expr)
-        return value if name_of(value) in names else None
+        return value if op.name_of(value) in names else None
 
     def calls(self, *names: str) -> Iterable[tuple[relax.Var, relax.Call]]:
-        return [(var, value) for var, value in self.values.items() if name_of(value) in names]
+        return [(var, value) for var, value in self.values.items() if op.name_of(value) in names]
 
     def is_used_once(self, expr: relax.Expr) -> bool:
-        return len(self.users[expr]) == 1
+        return len(self.uses.readers[expr]) == 1
+
+    def before_repeats(self, tensor: relax.Expr) -> tuple[relax.Expr, list[relax.Call]]:
+        """What `tensor` reshapes and broadcasts, and the calls that lead from there to it."""
+        calls: list[relax.Call] = []
+        while (call := self.producer(tensor, *op.RESHAPES, "relax.broadcast_to")) is not None:
+            if op.shape_of(call.args[0]) is None:
+                break
+            tensor, calls = call.args[0], [call, *calls]
+        return tensor, calls
 
 
 @relax.expr_functor.mutator
@@ -71,46 +103,53 @@ class _Rewriter(relax.PyExprMutator):
         self.rule_for = rule_for
 
     def rewrite(self, function: relax.Function) -> relax.Function:
-        self.function = function
-        self.rule: Rule | None = None
+        self.uses = Uses(self.mod, function)
         return self.visit_expr(function)
 
-    def _visit_block(self, block: relax.BindingBlock, begin: Callable[[], None]) -> Any:
-        outer, self.rule = (
-            self.rule,
-            self.rule_for(Graph(self.mod, self.function, block), self.builder_),
-        )
-        begin()
-        for binding in block.bindings:
-            self.visit_binding(binding)
-        self.rule = outer
-        return self.builder_._end_block()
-
     def visit_binding_block_(self, block: relax.BindingBlock) -> relax.BindingBlock:
-        return self._visit_block(block, self.builder_._begin_binding_block)
+        builder = self.builder_
+        rule = self.rule_for(Graph(self.uses, block), builder)
+        with open_block(builder, isinstance(block, relax.DataflowBlock)) as close:
+            for binding in block.bindings:
+                value = binding.value
+                if isinstance(binding, relax.VarBinding) and isinstance(value, relax.Call):
+                    with blaming(f"node {binding.var.name!r}"):
+                        value = rule(binding.var, value)
+                        value = None if value is None else builder.normalize(value)
+                elif isinstance(value, relax.If | relax.Function):
+                    value = builder.normalize(self.visit_expr(value))
+                else:
+                    value = None
+                # The variable keeps its type, so that the graph stays true for later bindings.
+                builder.emit_normalized(
+                    binding if value is None else relax.VarBinding(binding.var, value)
+                )
+            return close()
 
     def visit_dataflow_block_(self, block: relax.DataflowBlock) -> relax.BindingBlock:
-        return self._visit_block(block, self.builder_._begin_dataflow_block)
+        return self.visit_binding_block_(block)
 
-    def visit_var_binding_(self, binding: relax.VarBinding) -> None:
-        value = binding.value
-        if self.rule is not None and isinstance(value, relax.Call):
-            replacement = self.rule(binding.var, value)
-            value = value if replacement is None else replacement
-        # The variable keeps its type, so that the graph stays true for later bindings.
-        value = self.builder_.normalize(self.visit_expr(value))
-        self.builder_.emit_normalized(relax.VarBinding(binding.var, value))
+
+def relax_functions(mod: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, relax.Function]]:
+    return [
+        (name, each) for name, each in mod.functions_items() if isinstance(each, relax.Function)
+    ]
 
 
 def rewriting_pass(
-    name: str, rule_for: Callable[[Graph, relax.BlockBuilder], Rule]
+    name: str, rule_for: Callable[[Graph, relax.BlockBuilder], Rule], *operators: str
 ) -> tvm.transform.Pass:
-    """A pass that offers every call to the rule that `rule_for` makes for its block."""
+    """A pass that offers every call to the rule that `rule_for` makes for its block.
+
+    Given `operators`, it skips the functions that call none of them.
+    """
 
     def run(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         rewriter = _Rewriter(mod, rule_for)
-        for global_var, function in mod.functions_items():
-            if isinstance(function, relax.Function):
+        for global_var, function in relax_functions(mod):
+            if not operators or any(
+                each.name in operators for each in find_all(function, tvm.ir.Op)
+            ):
                 rewritten = relax.analysis.remove_all_unused(rewriter.rewrite(function))
                 rewriter.builder_.update_func(global_var, rewritten)
         return rewriter.builder_.get()

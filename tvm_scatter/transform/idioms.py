@@ -1,5 +1,7 @@
 """Several operators that together are one scatter."""
 
+import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,12 +11,11 @@ from tvm import relax, tirx
 
 from .. import op
 from ..topi.kernel import Expr, constant, find_all, index, same
-from ..topi.numbers import FLOAT_TYPES
-from ..topi.operand import Position, Run
+from ..topi.operand import Operand, Position, Run
 from ..topi.reductions import find_reduction
-from .graph import Graph, Rule, rewriting_pass
+from .graph import Graph, Rule, rewriting_pass, tensors_in
+from .grouping import index_key, row_routing
 from .producers import Producers
-from .sharing import index_key, row_routing
 
 _PERMUTE = "relax.permute_dims"
 
@@ -25,15 +26,14 @@ def SimplifyScatters(merge_counts: bool = True) -> tvm.transform.Pass:
     Turn `merge_counts` off when updates may be dropped, as a separate count would still see them.
     """
 
-    def stage(idiom: Any) -> tvm.transform.Pass:
+    def stage(operators: tuple[str, ...], idiom: Any) -> tvm.transform.Pass:
         def rule_for(graph: Graph, _: relax.BlockBuilder) -> Rule:
-            producers = Producers(graph)
-            return partial(idiom, producers)
+            return partial(idiom, Producers(graph))
 
-        return rewriting_pass(idiom.__name__.strip("_"), rule_for)
+        return rewriting_pass(idiom.__name__.strip("_"), rule_for, *operators)
 
-    idioms = [_transposed, _twice_transposed, _reset_then_reduce, *[_sum_over_count] * merge_counts]
-    passes = [*map(stage, idioms), relax.transform.CanonicalizeBindings()]
+    rows = [row for row in _IDIOMS if merge_counts or row[1] is not _sum_over_count]
+    passes = [*(stage(*row) for row in rows), relax.transform.CanonicalizeBindings()]
     return tvm.transform.Sequential(passes, name="SimplifyScatters")
 
 
@@ -59,7 +59,7 @@ def _transposed(producers: Producers, variable: relax.Var, call: relax.Call) -> 
         return None
     data, indices, updates = call.args
     first, depth = graph.producer(data, _PERMUTE), constant(op.extents(indices)[-1])
-    readers = (graph.producer(each, _PERMUTE) for each in graph.users[variable])
+    readers = (graph.producer(each, _PERMUTE) for each in graph.users(variable))
     if first is None or not depth or any(each is None for each in readers):
         return None
     order = _permutation(first)
@@ -84,9 +84,8 @@ def _twice_transposed(producers: Producers, _: relax.Var, call: relax.Call) -> r
 
 def _reset_then_reduce(producers: Producers, _: relax.Var, call: relax.Call) -> relax.Expr | None:
     """Overwrite the reached cells with the identity, then reduce: include_self=False."""
-    reset = (
-        _sole_scatter(producers.graph, call.args[0]) if op.name_of(call) in op.SCATTERS else None
-    )
+    is_scatter = op.name_of(call) in op.SCATTERS
+    reset = producers.graph.producer(call.args[0], *op.SCATTERS) if is_scatter else None
     if reset is None or reset.attrs["reduction"] != "update":
         return None
     if call.attrs["reduction"] in ("update", "mean") or op.geometry_of(reset) != op.geometry_of(
@@ -104,9 +103,13 @@ def _reset_then_reduce(producers: Producers, _: relax.Var, call: relax.Call) -> 
     return _with(call, [reset.args[0], *list(call.args)[1:]], include_self=False)
 
 
-def _same_elements(producers: Producers, first: relax.Expr, second: relax.Expr) -> bool:
+def _same_shape(first: relax.Expr, second: relax.Expr) -> bool:
     shapes = op.extents(first), op.extents(second)
-    if len(shapes[0]) != len(shapes[1]) or not all(map(same, *shapes)):
+    return len(shapes[0]) == len(shapes[1]) and all(map(same, *shapes))
+
+
+def _same_elements(producers: Producers, first: relax.Expr, second: relax.Expr) -> bool:
+    if not _same_shape(first, second):
         return False
     position = tirx.Var("i", "int64")
     return tvm_ffi.structural_equal(
@@ -114,50 +117,85 @@ def _same_elements(producers: Producers, first: relax.Expr, second: relax.Expr) 
     )
 
 
-def _sum_over_count(producers: Producers, _: relax.Var, call: relax.Call) -> relax.Expr | None:
-    """A sum into zeros, divided by a count of the same index that is at least 1: a mean."""
-    total = (
-        _sole_scatter(producers.graph, call.args[0]) if op.name_of(call) == "relax.divide" else None
-    )
-    if (
-        total is None
-        or op.dtype_of(call) not in FLOAT_TYPES
-        or not _adds_to_zeros(producers, total)
+def _divisor(producers: Producers, variable: relax.Var, total: relax.Expr) -> Operand | None:
+    """If `variable` is `total` divided by something: that, in the shape of `total`."""
+    formula = producers.formula(variable)
+    if formula is None or len(formula.stages) != 1 or not _same_shape(variable, total):
+        return None
+    (stage,) = formula.stages
+    dividend = stage.value.a if isinstance(stage.value, tirx.Div) else None
+    if not isinstance(dividend, tvm.ir.TensorLoad) or not formula.inputs[dividend.source].same_as(
+        total
     ):
         return None
-    shape = op.extents(total)
-    routing = row_routing(producers, total)
-    divisor = producers.operand(call.args[1], everything=True)
-    if (
-        routing is None
-        or len(op.extents(call)) != len(shape)
-        or not all(map(same, op.extents(call), shape))
-    ):
+    places = zip(dividend.indices, stage.axes, stage.shape, strict=True)
+    if not all(i.same_as(axis) or constant(extent) == 1 for i, axis, extent in places):
         return None
+    formula = replace(formula, stages=[replace(stage, value=stage.value.b)])
+    return formula.operand(partial(producers.operand, everything=True, exact=False))
 
-    # What the result at [b, row, k] is divided by.
+
+def _sum_over_count(
+    producers: Producers, variable: relax.Var, call: relax.Call
+) -> relax.Expr | None:
+    """A sum divided by a count of the same index, which is never 0: a mean."""
+    summed = next(iter(tensors_in(call)), None)
+    total = None if summed is None else _sole_scatter(producers.graph, summed)
+    if total is None or total.attrs["reduction"] != "add" or op.dtype_of(total) not in _WIDE_FLOATS:
+        return None
+    divisor = _divisor(producers, variable, summed)
+    found = None if divisor is None else _count_behind(producers, total, divisor)
+    if found is None:
+        return None
+    count, element = found
+    start, given = producers.uniform(count.args[0]), _at_small_counts(element)
+    if start is None or given is None or given[1:] != [1, 2] or not count.attrs["include_self"]:
+        return None
+    if start.value == 1 and total.attrs["include_self"]:
+        return _with(total, list(total.args), reduction="mean")
+    # A cell that no update reaches keeps its value only if that is 0, or is divided by 1.
+    from_zeros = _is_all(producers, total.args[0], 0)
+    keeps = given[0] > 0 if from_zeros else given[0] == 1 and not total.attrs["include_self"]
+    if start.value != 0 or not keeps:
+        return None
+    return _with(total, list(total.args), reduction="mean", include_self=False)
+
+
+def _count_behind(
+    producers: Producers, total: relax.Call, divisor: Operand
+) -> tuple[relax.Call, Expr] | None:
+    """The scatter that counts the updates of each cell of `total`, if that is all that `divisor`
+    reads there; and the element of `divisor`."""
+    shape, routing = op.extents(total), row_routing(producers, total)
     b, row, k = (tirx.Var(name, "int64") for name in ("b", "row", "k"))
-    b = index(0) if constant(routing.batch) == 1 else b
-    runs = Run(b, [routing.batch]), Run(row, [routing.size]), Run(k, [routing.width])
-    padded = [*[index(1)] * (len(shape) - len(divisor.shape)), *divisor.shape]
-    element = divisor.reshaped(padded).broadcast_to(shape).read(Position(*runs).reshaped(shape))
+    if routing is None:
+        position = Position(Run(row, shape))
+    else:
+        b = index(0) if constant(routing.batch) == 1 else b
+        runs = Run(b, [routing.batch]), Run(row, [routing.size]), Run(k, [routing.width])
+        position = Position(*runs).reshaped(shape)
+    element = divisor.read(position)
     loads = find_all(element, tvm.ir.TensorLoad)
     if not loads or not all(tvm_ffi.structural_equal(each, loads[0]) for each in loads):
         return None
     count = producers.graph.producer(producers.arguments[loads[0].source], *op.SCATTERS)
-    if (
-        count is None
-        or not _adds_to_zeros(producers, count)
-        or not _is_all(producers, count.args[2], 1)
-    ):
+    if count is None or count.attrs["reduction"] != "add" or not loads[0].indices:
         return None
-    counted = row_routing(producers, count)
-    if counted is None or index_key(counted) != index_key(routing) or not loads[0].indices:
+    if routing is None:
+        alike = op.geometry_of(count) == op.geometry_of(total) and _same_shape(count, total)
+        own_count = (
+            row if alike and _same_elements(producers, count.args[1], total.args[1]) else None
+        )
+    else:
+        counted = row_routing(producers, count)
+        if counted is None or index_key(counted) != index_key(routing):
+            return None
+        is_narrow = constant(counted.width) == 1
+        fits = is_narrow or same(counted.width, routing.width)
+        own_count = counted.cell(b, row, 0 if is_narrow else k) if fits else None
+    if own_count is None or not same(loads[0].indices[-1], own_count):
         return None
-    own_count = counted.cell(b, row, 0 if constant(counted.width) == 1 else k)
-    if not same(loads[0].indices[-1], own_count) or not _is_at_least_one(element):
-        return None
-    return _with(total, list(total.args), reduction="mean", include_self=False)
+    return (count, element) if _is_all(producers, count.args[2], 1) else None
 
 
 def _is_all(producers: Producers, tensor: relax.Expr, value: float) -> bool:
@@ -165,20 +203,17 @@ def _is_all(producers: Producers, tensor: relax.Expr, value: float) -> bool:
     return fill is not None and fill.value == value
 
 
-def _adds_to_zeros(producers: Producers, scatter: relax.Call) -> bool:
-    return scatter.attrs["reduction"] == "add" and _is_all(producers, scatter.args[0], 0)
+_WIDE_FLOATS = "float32", "float64"
+#: A narrower type would wrap or round a count.
+_COUNTING_TYPES = *_WIDE_FLOATS, "int32", "int64"
+_CHOOSING = tirx.Select, tirx.Min, tirx.Max, tirx.Cast, tirx.FloatImm, tirx.IntImm
+_COMPARING = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ
 
 
-_CLAMPING = (
-    *(tirx.Select, tirx.Min, tirx.Max, tirx.Cast, tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ),
-    *(tirx.FloatImm, tirx.IntImm),
-)
+def _at_small_counts(element: Expr) -> list[float] | None:
+    """What `element` is where the count that it loads is 0, 1 and 2, if these tell it all.
 
-
-def _is_at_least_one(element: Expr) -> bool:
-    """Whether `element` is the count that it loads, but positive where that is 0.
-
-    It may only compare and select among constants up to 1, so three counts tell it all.
+    They do if it only compares and selects among the count and constants up to 1.
     """
 
     def never_nan(call: Expr) -> Expr:
@@ -188,13 +223,20 @@ def _is_at_least_one(element: Expr) -> bool:
         swap = tvm.ir.TensorLoad, lambda load: tirx.const(count, load.ty.dtype)
         return tvm_ffi.structural_map(element, [(tvm.ir.Call, never_nan), swap], order="pre")
 
-    nodes = [each for each in find_all(given(1), tvm.ir.Expr) if tvm.ir.is_prim_expr(each)]
-    constants = [each.value for each in nodes if isinstance(each, tirx.FloatImm | tirx.IntImm)]
-    if not all(isinstance(each, _CLAMPING) for each in nodes) or any(
-        1 < c < float("inf") for c in constants
-    ):
-        return False
-    empty, one, many = (
-        getattr(tvm.sym.Analyzer().simplify(given(n)), "value", 0) for n in (0, 1, 2)
-    )
-    return empty > 0 and (one, many) == (1, 2)
+    for node in filter(tvm.ir.is_prim_expr, find_all(given(1), tvm.ir.Expr)):
+        is_condition = node.ty.dtype == "bool" and not isinstance(node, tirx.Cast)
+        is_large = isinstance(node, tirx.FloatImm | tirx.IntImm) and 1 < node.value < math.inf
+        if is_large or not isinstance(node, _CHOOSING + _COMPARING):
+            return None
+        if not is_condition and str(node.ty.dtype) not in _COUNTING_TYPES:
+            return None
+    return [getattr(tvm.sym.Analyzer().simplify(given(n)), "value", 0) for n in range(3)]
+
+
+#: Each idiom, after the operators without which a function cannot have it. They run in order.
+_IDIOMS: list[tuple[tuple[str, ...], Any]] = [
+    ((op.SCATTER_ND,), _transposed),
+    ((op.SCATTER_ND,), _twice_transposed),
+    (op.SCATTERS, _reset_then_reduce),
+    (op.SCATTERS, _sum_over_count),
+]

@@ -7,16 +7,16 @@ import tvm
 from tvm import relax, tirx
 
 from .. import op
-from ..topi.geometry import Nd
 from ..topi.kernel import Expr, constant, find_all, index
 from ..topi.numbers import INTEGER_TYPES
 from .adopt import AdoptScatters, CheckGathers
-from .formula import RESHAPES, formula_of
+from .formula import formula_of
 from .graph import tensors_in
 
 #: Operators whose results are elements of their first argument.
 _MOVES = (
-    *RESHAPES,
+    *op.RESHAPES,
+    *op.GATHERS,
     op.CHECK_INDEX,
     *(f"relax.{name}" for name in ("astype", "broadcast_to", "concat", "permute_dims", "repeat")),
     *(f"relax.{name}" for name in ("split", "stack", "strided_slice", "take", "tile")),
@@ -45,11 +45,10 @@ def index_limits(mod: tvm.IRModule, known_sizes: Container[Expr]) -> dict[relax.
         value, name = binding.value, op.name_of(binding.value)
         if name == op.CHECK_INDEX:
             restrict(value.args[0], value.args[1].ty.values[0])
-        elif name in op.SCATTERS:
-            geometry, shape = op.geometry_of(value), op.extents(value.args[0])
-            depth = constant(op.extents(value.args[1])[-1]) if isinstance(geometry, Nd) else 1
-            for offset in range(depth or 0):
-                restrict(value.args[1], shape[geometry.axis + offset])
+        elif name in (*op.SCATTERS, *op.GATHERS):
+            shape, indices = map(op.extents, value.args[:2])
+            for axis in op.geometry_of(value).indexed_axes(shape, indices):
+                restrict(value.args[1], shape[axis])
         if binding.var in limits:
             moves = name is None or name in _MOVES or _only_selects(mod, value)
             for source in tensors_in(value.args[0] if name in _MOVES else value):

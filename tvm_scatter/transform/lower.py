@@ -1,7 +1,8 @@
 """Replace the operators with kernels for the current target."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import tvm
@@ -10,13 +11,21 @@ from tvm import relax, s_tir, tirx
 from .. import op
 from ..topi import build
 from ..topi.build import Options, parameter
-from ..topi.kernel import Array, Kernel, find_all, unconditional_loads
+from ..topi.geometry import INDEX_TYPES, Nd
+from ..topi.kernel import Array, Kernel, constant, product, unconditional_loads
 from ..topi.operand import Operand, Position, Run
 from ..topi.problem import Coordinate, Grouping
-from .graph import Graph, Rule, rewriting_pass
-from .ownership import may_overwrite
+from .folding import FoldConstants
+from .gathers import SplitGathers, split
+from .graph import Graph, Rule, Uses, rewriting_pass
+from .grouping import DropLoneGroupings, GroupIndices
 from .producers import Producers
-from .sharing import SharedIndices
+from .storage import Storage, overwritten_by
+
+#: So many entries are taken to be few beside an axis of unknown size.
+FEW_ENTRIES = 64
+
+_KERNELS = *op.SCATTERS, op.CHECK_INDEX, op.GROUP_INDEX
 
 
 def LowerScatters(
@@ -34,20 +43,52 @@ def LowerScatters(
     overwritten. A line for each scatter is appended to `report`.
     """
     options = Options(deterministic=deterministic, out_of_range=out_of_range)
+    return lowering(options, fuse, writable, report, in_order=False)
+
+
+def lowering(
+    options: Options,
+    fuse: bool,
+    writable: Collection[int],
+    report: list[str] | None,
+    in_order: bool,
+) -> tvm.transform.Pass:
+    """`LowerScatters`. More works in place `in_order`, which promises the rest of `pipeline`."""
+
+    @lru_cache(1)
+    def storage_of(uses: Uses) -> Storage:
+        is_main = "main" in uses.mod and uses.mod["main"].same_as(uses.function)
+        lent = writable if is_main else overwritten_by(uses.function) if in_order else ()
+        return Storage(uses, [uses.function.params[position] for position in lent])
 
     def rule_for(graph: Graph, builder: relax.BlockBuilder) -> Rule:
-        is_main = "main" in graph.mod and graph.mod["main"].same_as(graph.function)
-        params = {graph.mod["main"].params[i] for i in writable} if is_main else set()
-        lines = [] if report is None else report
-        return _Lowering(builder, Producers(graph, fuse), options, params, lines).lower
+        kernels = _Lowering(
+            builder, Producers(graph, fuse), options, [] if report is None else report
+        )
+        if fuse:
+            kernels.choose_in_place(storage_of(graph.uses), in_order)
+        return kernels.lower
 
-    return rewriting_pass("LowerScatters", rule_for)
+    merge = [relax.transform.EliminateCommonSubexpr(), relax.transform.CanonicalizeBindings()]
+    passes = [
+        SplitGathers(),
+        *([GroupIndices()] if fuse else []),
+        *merge,
+        FoldConstants(),
+        DropLoneGroupings(),
+        rewriting_pass("Lower", rule_for, *_KERNELS),
+    ]
+    return tvm.transform.Sequential(passes, name="LowerScatters")
 
 
-def lower_alone(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+def _lower_alone(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """The kernel for one call, knowing nothing of its neighbours."""
-    producers = Producers(Graph(tvm.IRModule()), fuse=False)
-    return _Lowering(builder, producers, Options(), set(), []).lower(None, call)
+    producers = Producers(Graph(Uses(tvm.IRModule())), fuse=False)
+    return _Lowering(builder, producers, Options(), []).lower(None, call)
+
+
+for _name in (*_KERNELS, *op.GATHERS):
+    tvm.ir.register_op_attr(_name, "FLegalize", split if _name in op.GATHERS else _lower_alone)
 
 
 @dataclass
@@ -55,15 +96,33 @@ class _Lowering:
     builder: relax.BlockBuilder
     producers: Producers
     options: Options
-    writable: set[relax.Var]
     report: list[str]
+    in_place: set[relax.Var] = field(default_factory=set)
 
-    def __post_init__(self) -> None:
-        self.shared = SharedIndices(self.producers, self.options, self._group)
+    def choose_in_place(self, storage: Storage, in_order: bool) -> None:
+        graph = self.producers.graph
+        for variable, call in graph.calls(*op.SCATTERS):
+            readers = storage.earlier_readers(call.args[0], variable, in_order)
+            if readers is not None and (not readers or self._pays_to_pin(call)):
+                self.in_place.add(variable)
+                self.producers.pinned.update(readers)
 
-    def lower(self, _: relax.Var | None, call: relax.Call) -> relax.Expr | None:
+    def _pays_to_pin(self, call: relax.Call) -> bool:
+        """Whether storing what was read from the base is surely cheaper than copying the base."""
+        if self.options.drop and op.dtype_of(call) in INDEX_TYPES:
+            return False  # a later scatter may look at a gather's index again
+        data, indices, updates = map(op.extents, call.args[:3])
+        geometry = op.geometry_of(call)
+        axes = geometry.indexed_axes(data, indices)
+        entries = indices[:-1] if isinstance(geometry, Nd) else [updates[axes[0]]]
+        count, size = (constant(product(each)) for each in (entries, [data[a] for a in axes]))
+        return count is not None and count <= (size or FEW_ENTRIES)
+
+    def lower(self, variable: relax.Var | None, call: relax.Call) -> relax.Expr | None:
         if op.name_of(call) in op.SCATTERS:
-            return self._scatter(call)
+            return self._scatter(call, variable in self.in_place)
+        if op.name_of(call) == op.GROUP_INDEX:
+            return self._group(call)
         return self._check(call) if op.name_of(call) == op.CHECK_INDEX else None
 
     def _check(self, call: relax.Call) -> relax.Expr:
@@ -73,22 +132,34 @@ class _Lowering:
         build.emit_check(kernel, indices, size, wraps, out, self.options.drop)
         return self._call("check_index", kernel, [out])
 
-    def _group(self, kernel: Kernel, grouping: Grouping) -> relax.Expr:
-        return self.builder.emit(
-            self._call("group_index", kernel, [grouping.starts, grouping.order])
+    def _group(self, call: relax.Call) -> relax.Expr:
+        tuples, sizes = self.producers.operand(call.args[0]), list(call.args[1].ty.values)
+        (layout,) = op.geometry_of(call).layouts(sizes, tuples)
+        starts, order = (
+            parameter(list(each.shape.values), "int32", "grouping") for each in call.ty.fields
         )
+        kernel = Kernel()
+        build.emit_grouping(kernel, layout.routing, Grouping(starts, order), self.options.drop)
+        return self._call("group_index", kernel, [starts, order])
 
-    def _scatter(self, call: relax.Call) -> relax.Expr:
+    def _grouping(self, pair: relax.Expr) -> Grouping:
+        known = self.producers.graph.uses.values.get(pair, pair)
+        fields = (
+            known.fields
+            if isinstance(known, relax.Tuple)
+            else [self.builder.emit(relax.TupleGetItem(pair, i)) for i in range(2)]
+        )
+        return Grouping(*map(self.producers.stored, fields))
+
+    def _scatter(self, call: relax.Call, may_overwrite: bool) -> relax.Expr:
         producers = self.producers
-        data, indices, updates = call.args
+        data, indices, updates, *grouped = call.args
         reduction = str(call.attrs["reduction"])
         options = replace(
             self.options, reduction=reduction, include_self=bool(call.attrs["include_self"])
         )
         fill = producers.uniform(data)
-        in_place = (
-            producers.fuse and fill is None and may_overwrite(producers.graph, data, self.writable)
-        )
+        in_place = may_overwrite and fill is None
         out = parameter(op.extents(data), op.dtype_of(data), "out")
         base: Operand | None
         if fill is not None:
@@ -97,7 +168,7 @@ class _Lowering:
             base = None if in_place else Operand.stored(producers.stored(data))
 
         guards = self._guards(updates)
-        grouping = None if guards else self.shared.grouping_for(call, self.builder)
+        grouping = self._grouping(grouped[0]) if grouped and not guards else None
         kernel = Kernel()
         operands = base, producers.operand(indices), producers.operand(updates)
         schedule = build.emit_scatter(
@@ -163,7 +234,7 @@ class _Lowering:
         inputs = list(self.producers.read_by(kernel.finish()))
         arguments = [self.producers.arguments[buffer] for buffer in inputs]
         buffers = [*inputs, *(each.buffer for each in outputs)]
-        sizes = undefined_sizes(kernel, buffers)
+        sizes = build.undefined_sizes(kernel.finish(), buffers)
         types = [relax.TensorType(list(each.buffer.ty.shape), each.dtype) for each in outputs]
         if in_place is None:
             function = build.function([*inputs, *sizes, *outputs], kernel)
@@ -174,19 +245,9 @@ class _Lowering:
         return relax.call_tir_inplace(callee, [in_place, *arguments, *sizes], [0], types)
 
 
-def undefined_sizes(kernel: Kernel, buffers: Sequence[Any]) -> list[tirx.Var]:
-    """Symbolic sizes that are no extent of any argument, and so must be passed."""
-    extents = [extent for buffer in buffers for extent in buffer.ty.shape]
-    defined = {extent for extent in extents if isinstance(extent, tirx.Var)}
-    used = [*find_all(extents, tirx.Var), *tirx.analysis.undefined_vars(kernel.finish(), buffers)]
-    return [
-        each for each in dict.fromkeys(used) if tvm.ir.is_prim_var(each) and each not in defined
-    ]
-
-
 def _operator(call: relax.Call) -> str:
     name = str(op.name_of(call)).removeprefix("relax.")
-    return call.args[0].name_hint if name == "call_tir" else name
+    return call.args[0].name_hint.rstrip("0123456789") if name == "call_tir" else name
 
 
 def _shown(shape: Sequence[Any]) -> str:

@@ -27,20 +27,6 @@ def AcceptUnaligned() -> tvm.transform.Pass:
     return tirx.transform.prim_func_pass(relax_alignment, opt_level=0, name="AcceptUnaligned")
 
 
-def ReshapeByViews() -> tvm.transform.Pass:
-    """TVM copies a reshaped tensor that leaves its block. `OwnResults` knows when it must."""
-
-    def rule_for(graph: Graph, builder: relax.BlockBuilder) -> Rule:
-        def make_local(variable: relax.Var, call: relax.Call) -> relax.Expr | None:
-            leaves = variable in graph.values and not isinstance(variable, relax.DataflowVar)
-            return builder.emit(call) if leaves else None
-
-        return make_local
-
-    passes = [rewriting_pass("MakeLocal", rule_for), relax.transform.RewriteDataflowReshape()]
-    return tvm.transform.Sequential(passes, name="ReshapeByViews")
-
-
 def _size_class(size: Expr) -> Expr:
     """Round up to one of four sizes for each power of two."""
     smeared = size >> 3

@@ -1,22 +1,26 @@
 """The order of passes from an imported module to one that is ready for code generation."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import tvm
 from tvm import relax, tirx
 from tvm.s_tir import dlight
 
+from .. import op
 from ..topi import dense
+from ..topi.build import OPAQUE, Options
 from ..topi.dense.exponential import with_vector_exp
+from ..topi.ieee import with_float_rules
 from .adopt import AdoptScatters, CheckGathers
-from .casts import FenceCasts, MergeCommonWork
+from .failures import NameKernels, blaming, origin_of
 from .formula import LEGALIZATIONS
+from .fusion import FuseKernels
 from .idioms import SimplifyScatters
-from .lower import LowerScatters
-from .memory import AcceptUnaligned, ReshapeByViews, RoundAllocations
-from .neighbours import LowerSortsAndScans
-from .ownership import OwnResults
+from .lower import lowering
+from .memory import AcceptUnaligned, RoundAllocations
+from .sorts import LowerSortsAndScans
+from .storage import SeparateStorage
 
 
 def pipeline(
@@ -27,14 +31,16 @@ def pipeline(
     opt_level: int = 3,
     writes: Sequence[int] = (),
     lent: Collection[int] = (),
+    returned: Mapping[int, int] | None = None,
     report: list[str] | None = None,
 ) -> tvm.transform.Pass:
     """Every pass that `compile` runs; a value for `relax_pipeline` of `tvm.compile`.
 
     The trailing results of `main` replace the parameters at `writes`. Parameters at `lent`
-    are the caller's, and may be overwritten and returned. Level 0 fuses nothing.
+    are the caller's, and may be overwritten and returned. `returned` maps results to the written
+    parameters whose memory they may share. Level 0 fuses nothing.
     """
-    fuse = opt_level > 0
+    fuse, options = opt_level > 0, Options(deterministic=deterministic, out_of_range=out_of_range)
     transform = relax.transform
     stock = relax.pipeline
     finalize = stock.finalize_passes(target)
@@ -44,20 +50,19 @@ def pipeline(
         transform.ConvertToDataflow(1),
         AdoptScatters(),
         CheckGathers(),
-        MergeCommonWork(),
+        transform.CanonicalizeBindings(),
+        transform.EliminateCommonSubexpr(),
+        transform.CanonicalizeBindings(),
         *([SimplifyScatters(merge_counts=out_of_range == "raise")] if fuse else []),
+        lowering(options, fuse, {*writes, *lent}, report, in_order=True),
         LowerSortsAndScans(target),
         *stock.library_dispatch_passes(target),
-        LowerScatters(
-            deterministic, out_of_range, fuse=fuse, writable={*writes, *lent}, report=report
-        ),
-        transform.LegalizeOps(LEGALIZATIONS),
-        transform.AnnotateTIROpPattern(),
-        transform.FoldConstant(),
-        *([FenceCasts(), transform.FuseOps(), transform.FuseTIR()] if fuse else []),
-        ReshapeByViews(),
+        transform.LegalizeOps(LEGALIZATIONS, skip_ops=list(op.RESHAPES)),
+        FuseKernels(fuse),
+        transform.LegalizeOps(skip_ops=list(op.RESHAPES)),
         transform.DeadCodeElimination(),
-        OwnResults(list(writes), lent),
+        SeparateStorage(list(writes), lent, dict(returned or {})),
+        NameKernels(),
         *_schedules(target),
         transform.ToNonDataflow(),
         transform.RemovePurityChecking(),
@@ -70,7 +75,8 @@ def pipeline(
     def run(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         with target:
             for each in passes:
-                mod = each(mod)
+                with blaming(f"the model, in the pass {each.info.name}"):
+                    mod = each(mod)
         return mod
 
     return tvm.transform.module_pass(run, opt_level=0, name="tvm_scatter.pipeline")
@@ -80,7 +86,8 @@ def ScheduleForCpu() -> tvm.transform.Pass:
     """Tile, vectorize and parallelize the kernels that TVM leaves as plain loops. Run it late."""
 
     def schedule(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
-        return with_vector_exp(dense.schedule(function))
+        with blaming(origin_of(function)):
+            return with_vector_exp(dense.schedule(function))
 
     return tirx.transform.prim_func_pass(schedule, opt_level=0, name="ScheduleForCpu")
 
@@ -90,4 +97,10 @@ def _schedules(target: tvm.target.Target) -> list[tvm.transform.Pass]:
         return [AcceptUnaligned(), ScheduleForCpu()]
     gpu = dlight.gpu
     rules = gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()
-    return [dlight.ApplyDefaultSchedule(*rules)]
+
+    def keep_float_rules(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
+        is_ours = function.attrs.get("op_pattern") == OPAQUE
+        return function if is_ours else function.with_body(with_float_rules(function.body))
+
+    exact = tirx.transform.prim_func_pass(keep_float_rules, opt_level=0, name="KeepFloatRules")
+    return [dlight.ApplyDefaultSchedule(*rules), exact]

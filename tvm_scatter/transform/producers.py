@@ -1,6 +1,7 @@
 """Deciding which producers of a scatter's operands are computed inside its kernel."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -10,15 +11,16 @@ from tvm import relax, tirx
 
 from .. import op
 from ..topi.build import parameter
+from ..topi.ieee import with_float_rules
 from ..topi.kernel import Array, Expr, find_all, product, same
 from ..topi.numbers import FLOAT_TYPES, INTEGER_TYPES
 from ..topi.operand import Operand
-from .formula import RESHAPES, Formula, formula_of
+from .formula import Formula, formula_of
 from .graph import Graph, is_constant
 
-#: Arithmetic operators fused into one operand. Shared subexpressions are repeated, so the
-#: size of a formula can double with each.
-MOST_OPERATORS = 24
+#: Arithmetic operators fused into one operand. A value is computed anew wherever a formula
+#: mentions it, and each time counts.
+MOST_OPERATORS = 64
 
 _ARITHMETIC_TYPES = (*FLOAT_TYPES, *INTEGER_TYPES, "bool")
 
@@ -27,6 +29,8 @@ class Producers:
     """Operands for the tensors of one block. Those not computed in a kernel are its arguments."""
 
     def __init__(self, graph: Graph, fuse: bool = True) -> None:
+        #: Values that must be computed where they stand, as their inputs are later overwritten.
+        self.pinned: set[relax.Var] = set()
         self.graph = graph
         self.fuse = fuse
         self.arguments: dict[Any, relax.Expr] = {}
@@ -42,39 +46,61 @@ class Producers:
     def _formula(self, tensor: relax.Expr) -> Formula | None:
         if tensor not in self.graph.values or op.dtype_of(tensor) not in _ARITHMETIC_TYPES:
             return None
-        return formula_of(self.graph.mod, self.graph.values[tensor])
+        return (
+            None if tensor in self.pinned else formula_of(self.graph.mod, self.graph.values[tensor])
+        )
 
     def viewed(self, tensor: relax.Expr) -> relax.Expr | None:
         """The tensor that `tensor` merely renames or reshapes."""
         value: relax.Expr = self.graph.values.get(tensor)
-        source = value.args[0] if op.name_of(value) in RESHAPES else value
+        source = value.args[0] if op.name_of(value) in op.RESHAPES else value
         is_tensor = isinstance(source, relax.Var) or is_constant(source)
         return source if is_tensor and op.shape_of(source) is not None else None
 
-    def operand(self, tensor: relax.Expr, *, everything: bool = False) -> Operand:
-        """`tensor`, with its producers fused where that saves work, or else wherever possible."""
+    def operand(
+        self, tensor: relax.Expr, *, everything: bool = False, exact: bool = True
+    ) -> Operand:
+        """`tensor`, with its producers fused where that saves work, or else wherever possible.
+
+        Unless `exact`, it is easier to match, but unsafe to simplify.
+        """
         budget = [MOST_OPERATORS]
 
-        def expand(tensor: relax.Expr, repeated: bool) -> Operand:
+        def expand(tensor: relax.Expr, repeated: bool, copies: int) -> Operand:
             shape = op.extents(tensor)
             if is_constant(tensor) and (uniform := _uniform_value(tensor)) is not None:
                 return Operand(shape, op.dtype_of(tensor), lambda _: uniform)
             if (source := self.viewed(tensor)) is not None:
-                return expand(source, repeated).reshaped(shape)
+                return expand(source, repeated, copies).reshaped(shape)
             formula = self.formula(tensor)
             if formula is not None and not formula.is_view:
                 pays = self.fuse and not repeated and (formula.is_move or self._dissolves(tensor))
-                budget[0] -= 1
+                budget[0] -= copies
                 formula = formula if (pays or everything) and budget[0] >= 0 else None
             if formula is None:
                 return Operand.stored(self.stored(tensor))
-            return formula.operand(lambda each: expand(each, repeated or _repeats(tensor, each)))
 
-        return expand(tensor, repeated=False)
+            def operand_of(each: relax.Expr) -> Operand:
+                again = repeated or self._repeats(tensor, each)
+                return expand(each, again, copies * max(formula.loads_of(each), 1))
 
-    def _is_read_only_by_scatters(self, tensor: relax.Expr) -> bool:
+            return formula.operand(operand_of)
+
+        whole = expand(tensor, repeated=False, copies=1)
+        return replace(whole, read=lambda at: with_float_rules(whole.read(at))) if exact else whole
+
+    def _repeats(self, result: relax.Expr, source: relax.Expr) -> bool:
+        """Whether computing `result` may read an element of `source` many times."""
+        if same(product(op.extents(result)), product(op.extents(source))):
+            return False
+        formula = None if self.viewed(result) is not None else self.formula(result)
+        return formula is not None and not formula.reads_once(source)
+
+    def _is_read_only_by_scatters(self, tensor: relax.Expr, reach: int = MOST_OPERATORS) -> bool:
         """Whether fusing `tensor` into each reader leaves no need to store it."""
-        for user in self.graph.users[tensor]:
+        for user in self.graph.users(tensor):
+            if self.graph.producer(user, op.GROUP_INDEX) is not None:
+                continue
             if user is None or op.shape_of(user) is None:
                 return False
             scatter = self.graph.producer(user, *op.SCATTERS)
@@ -83,8 +109,8 @@ class Producers:
                     return False
             elif (
                 (self.viewed(user) is None and self.formula(user) is None)
-                or _repeats(user, tensor)
-                or not self._dissolves(user)
+                or self._repeats(user, tensor)
+                or not (reach and self._dissolves(user, reach - 1))
             ):
                 return False
         return True
@@ -99,11 +125,6 @@ class Producers:
         """The argument buffers that the TIR under `root` loads from."""
         loaded = {load.source for load in find_all(root, tvm.ir.TensorLoad)}
         return [buffer for buffer in self.arguments if buffer in loaded]
-
-
-def _repeats(result: relax.Expr, source: relax.Expr) -> bool:
-    """Whether computing `result` may read an element of `source` many times."""
-    return not same(product(op.extents(result)), product(op.extents(source)))
 
 
 def _uniform_value(tensor: relax.Expr) -> Expr | None:

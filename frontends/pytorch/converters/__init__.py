@@ -1,16 +1,16 @@
-"""Converters from ATen operators to Relax. Importing a module fills its rows of the table."""
+"""Converters from ATen operators. Importing a module fills its rows of the table."""
 
-from tvm_scatter.frontends.pytorch.converters import (  # noqa: F401
+from . import (  # noqa: F401
     creation,
     gather,
+    groups,
     layers,
     pointwise,
     reductions,
     scatter,
-    segments,
     selection,
     views,
 )
-from tvm_scatter.frontends.pytorch.converters.registry import CONVERTERS, name_of
+from .registry import CONVERTERS, Call, name_of
 
-__all__ = ["CONVERTERS", "name_of"]
+__all__ = ["CONVERTERS", "Call", "name_of"]

@@ -1,180 +1,116 @@
-"""Reductions and scans. Half-precision values accumulate in float32."""
+"""Reductions and scans."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm import relax, tirx
-
-from tvm_scatter.frontends import dynamic
-from tvm_scatter.frontends.dynamic import Size, shape_of
-from tvm_scatter.frontends.pytorch.builder import (
-    Builder,
-    Tensor,
-    Value,
-    axis_of,
-    is_empty,
-    replaced,
-    widened,
-)
-from tvm_scatter.frontends.pytorch.converters.registry import converts
-from tvm_scatter.op import dtype_of
+from ... import tensors as T
+from ...tensors import Operand, Tensor
+from .registry import Call, Converter, at_least_1d, converts, table
 
 Dims = int | Sequence[int] | None
 
 
-def _axes(x: Tensor, dims: Dims) -> list[int]:
+def _axes(x: Tensor, dims: Dims) -> Sequence[int] | None:
     """PyTorch reads no dimensions as all of them."""
-    listed = [dims] if isinstance(dims, int) else dims or range(x.ty.ndim)
-    return sorted(axis_of(x, dim) for dim in listed) if x.ty.ndim else []
+    return None if not x.ndim else [dims] if isinstance(dims, int) else dims or None
 
 
-def _reduce(g: Builder, operator: Callable, x: Tensor, dims: Dims, identity: int = 0) -> Tensor:
-    """Reduce, keeping the dimensions."""
-    axes = _axes(x, dims)
-    if is_empty(shape_of(x)):
-        kept = [1 if axis in axes else size for axis, size in enumerate(shape_of(x))]
-        return g.full(kept, identity, dtype_of(x))
-    return g.emit(operator(x, axes, keepdims=True)) if axes else x
+def _accumulating(reduce: Callable[..., Tensor]) -> Converter:
+    """The overloads without dimensions have only a type after `x`."""
+
+    def convert(
+        g: Call, x: Tensor, dims: Any = None, keep: bool = False, _dtype: Any = None
+    ) -> Tensor:
+        dims = dims if isinstance(dims, int | Sequence) else None
+        return reduce(g.wide(T.cast(x, g.dtype)), _axes(x, dims), keep)
+
+    return convert
 
 
-def _accumulable(g: Builder, x: Tensor) -> Tensor:
-    return g.tensor(g.tensor(x, g.dtype), widened(g.dtype).replace("bool", "int64"))
+def _truth(reduce: Callable[..., Tensor]) -> Converter:
+    return lambda g, x, dims=None, keep=False: reduce(x, [] if dims == [] else _axes(x, dims), keep)
 
 
-def _mean(g: Builder, x: Tensor, dims: Dims, correction: Value = 0) -> Tensor:
-    count = math.prod(shape_of(x)[axis] for axis in _axes(x, dims)) - correction
-    count = g.emit(relax.op.nn.relu(g.tensor(count, dtype_of(x))))
-    return g.emit(relax.op.divide(_reduce(g, relax.op.sum, x, dims), count))
+def _extreme(largest: bool) -> Converter:
+    def convert(g: Call, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
+        T.require_elements(x, _axes(x, dims))
+        return T.extreme(x, largest, _axes(x, dims), keep)
+
+    return convert
 
 
-@converts("sum.dim_IntList")
-def total(g: Builder, x: Tensor, dims: Dims, *_: Any) -> Tensor:
-    return g.reshape(_reduce(g, relax.op.sum, _accumulable(g, x), dims), g.shape)
+def _arg_extreme(largest: bool) -> Converter:
+    return lambda g, x, dim, _keep: T.reshape(
+        T.arg_extreme(T.flatten(x) if dim is None else at_least_1d(x), largest, dim or 0), g.shape
+    )
 
 
-@converts("prod.dim_int")
-def product(g: Builder, x: Tensor, dim: int | None, *_: Any) -> Tensor:
-    return g.reshape(_reduce(g, relax.op.prod, _accumulable(g, x), dim, identity=1), g.shape)
+def chosen(g: Call, x: Tensor, index: Tensor, dim: int) -> list[Tensor]:
+    """The values at `index` along `dim`, and that index, in the shape of the result."""
+    return [
+        T.reshape(each, g.shape) for each in (T.pick_elements(at_least_1d(x), index, dim), index)
+    ]
 
 
-@converts("mean.dim")
-def mean(g: Builder, x: Tensor, dims: Dims, *_: Any) -> Tensor:
-    return g.reshape(_mean(g, _accumulable(g, x), dims), g.shape)
+def _extreme_with_index(largest: bool) -> Converter:
+    return lambda g, x, dim, _keep: chosen(
+        g, x, T.arg_extreme(at_least_1d(x), largest, dim, True), dim
+    )
 
 
-converts("prod")(lambda g, x, _dtype: product(g, x, None))
-converts("mean")(lambda g, x, _dtype: mean(g, x, None))
+def _cumulative(multiply: bool) -> Converter:
+    return lambda g, x, dim, _dtype: T.reshape(
+        T.cumulative(at_least_1d(T.cast(x, g.dtype)), dim, multiply), x.shape
+    )
+
+
+def _running_extreme(largest: bool) -> Converter:
+    def keep_best(best: Tensor, best_at: Tensor, key: Tensor, at: Tensor) -> list[Tensor]:
+        wins = (T.greater_equal if largest else T.less_equal)(key, best)  # the later of equals
+        return [T.where(wins, key, best), T.where(wins, at, best_at)]
+
+    def convert(g: Call, x: Tensor, dim: int) -> list[Tensor]:
+        keys = T.ordered_keys(at_least_1d(x), largest)
+        places = T.broadcast_to(T.along(T.arange(keys.shape[dim]), dim, keys.ndim), keys.shape)
+        return chosen(g, x, T.associative_scan([keys, places], dim, keep_best)[1], dim)
+
+    return convert
+
+
+table(
+    {
+        "sum sum.dim_IntList": _accumulating(T.total),
+        "prod prod.dim_int": _accumulating(T.product),
+        "mean mean.dim": _accumulating(T.mean),
+        "logsumexp": _accumulating(T.log_sum_exp),
+        "any any.dim any.dims": _truth(T.any_of),
+        "all all.dim all.dims": _truth(T.all_of),
+        "max amax": _extreme(True),
+        "min amin": _extreme(False),
+        "argmax": _arg_extreme(True),
+        "argmin": _arg_extreme(False),
+        "max.dim": _extreme_with_index(True),
+        "min.dim": _extreme_with_index(False),
+        "cumsum": _cumulative(False),
+        "cumprod": _cumulative(True),
+        "cummax": _running_extreme(True),
+        "cummin": _running_extreme(False),
+        "var.correction": lambda g, *arguments: var_mean(g, *arguments)[0],
+    }
+)
 
 
 @converts("var_mean.correction")
-def var_mean(g: Builder, x: Tensor, dims: Dims, correction: Value, _keep: bool) -> list[Tensor]:
-    x = g.widen(x)
-    centre = _mean(g, x, dims)
-    squares = g.emit(relax.op.square(relax.op.subtract(x, centre)))
-    spread = _mean(g, squares, dims, 1 if correction is None else correction)
-    return [g.reshape(spread, g.shape), g.reshape(centre, g.shape)]
+def var_mean(
+    g: Call, x: Tensor, dims: Dims, correction: Operand | None, _keep: bool
+) -> list[Tensor]:
+    _, centre, spread = T.centred(x, _axes(x, dims), 1 if correction is None else correction)
+    return [T.reshape(spread, g.shape), T.reshape(centre, g.shape)]
 
 
-converts("var.correction")(lambda g, *args: var_mean(g, *args)[0])
-
-
-def _truth(operator: Callable, identity: bool) -> Callable:
-    def convert(g: Builder, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
-        flags = g.tensor(g.tensor(x, "bool"), "uint8")
-        axes = [] if dims == [] else _axes(x, dims)
-        found = _reduce(g, operator, flags, axes, identity) if axes else flags
-        kept = [size for axis, size in enumerate(shape_of(found)) if keepdim or axis not in axes]
-        return g.tensor(g.reshape(found, kept), "bool")
-
-    return convert
-
-
-any_of = converts("any", "any.dim", "any.dims")(_truth(relax.op.max, identity=False))
-all_of = converts("all", "all.dim", "all.dims")(_truth(relax.op.min, identity=True))
-
-
-def _require_elements(g: Builder, x: Tensor, dims: Dims) -> None:
-    for axis in _axes(x, dims):
-        g.require(shape_of(x)[axis] > 0, f"{g.node.name}: there are no elements to choose from")
-
-
-def _extreme(largest: bool) -> Callable:
-    """Reduce integer keys, since TVM's float extrema drop NaN and start from a finite number."""
-
-    def from_key(at: Sequence[Size], keys: Tensor) -> tirx.Expr:
-        key, top = keys(*at), tirx.max_value(keys.dtype)
-        # The keys of NaN are the ends of the range, and both give the bits of a NaN.
-        magnitude = tirx.Select(key < 0, -tirx.max(key, -top), key)
-        value = tirx.reinterpret(str(keys.dtype).replace("int", "float"), magnitude)
-        return tirx.Select(key < 0, -value, value)
-
-    def convert(g: Builder, x: Tensor, dims: Dims = None, *_: Any) -> Tensor:
-        _require_elements(g, x, dims)
-        keys = dynamic.ordered_keys(g.block_builder, x, nan_is_largest=largest)
-        best = _reduce(g, relax.op.max if largest else relax.op.min, keys, dims)
-        if "float" in g.dtype:
-            best = g.compute("from_keys", shape_of(best), from_key, best)
-        return g.reshape(best, g.shape)
-
-    return convert
-
-
-def _first_extreme(g: Builder, x: Tensor, dim: int, largest: bool) -> Tensor:
-    _require_elements(g, x, dim)
-    keys = dynamic.ordered_keys(g.block_builder, x, nan_is_largest=largest)
-    best = _reduce(g, relax.op.max if largest else relax.op.min, keys, dim)
-    axis = axis_of(x, dim)
-
-    def position(at: Sequence[Size], keys: Tensor, best: Tensor) -> tirx.Expr:
-        is_best = keys(*at) == best(*replaced(at, axis, 0))
-        return tirx.Select(is_best, at[axis].astype("int64"), tirx.max_value("int64"))
-
-    return _reduce(g, relax.op.min, g.compute("candidates", shape_of(x), position, keys, best), dim)
-
-
-def _arg_extreme(largest: bool) -> Callable:
-    def convert(g: Builder, x: Tensor, dim: int | None, _keep: bool) -> Tensor:
-        x = g.flatten(x) if dim is None else g.at_least_1d(x)
-        return g.reshape(_first_extreme(g, x, dim or 0, largest), g.shape)
-
-    return convert
-
-
-def _extreme_with_index(largest: bool) -> Callable:
-    def convert(g: Builder, x: Tensor, dim: int, _keep: bool) -> list[Tensor]:
-        x = g.at_least_1d(x)
-        index = _first_extreme(g, x, dim, largest)
-        values = g.emit(relax.op.gather_elements(x, index, axis_of(x, dim)))
-        return [g.reshape(values, g.shape), g.reshape(index, g.shape)]
-
-    return convert
-
-
-for _name, _largest in (("max", True), ("min", False)):
-    converts(_name, f"a{_name}")(_extreme(_largest))
-    converts(f"arg{_name}")(_arg_extreme(_largest))
-    converts(f"{_name}.dim")(_extreme_with_index(_largest))
-
-
-def scan(g: Builder, operator: Callable, x: Tensor, axis: int, identity: int) -> Tensor:
-    size = shape_of(x)[axis]
-    if isinstance(size, int) and size > 0:
-        return g.emit(operator(x, axis))
-    # TVM's scans write a first element even when the axis turns out empty.
-    start = g.full(replaced(shape_of(x), axis, 1), identity, dtype_of(x))
-    return g.window(g.emit(operator(g.concat([start, x], axis), axis)), axis, 1, size)
-
-
-def _cumulative(operator: Callable, identity: int) -> Callable:
-    def convert(g: Builder, x: Tensor, dim: int, _dtype: Any) -> Tensor:
-        values = g.at_least_1d(_accumulable(g, x))
-        if dtype_of(values) == "float32":  # as PyTorch does, or a long sum would drift
-            values = g.tensor(values, "float64")
-        return g.reshape(scan(g, operator, values, axis_of(x, dim), identity), g.shape)
-
-    return convert
-
-
-converts("cumsum")(_cumulative(relax.op.cumsum, 0))
-converts("cumprod")(_cumulative(relax.op.cumprod, 1))
+@converts("logcumsumexp", "_logcumsumexp")
+def log_cumulative_sum_exp(g: Call, x: Tensor, dim: int) -> Tensor:
+    (totals,) = T.associative_scan(
+        [at_least_1d(g.wide(x))], dim, lambda a, b: [T.log_add_exp(a, b)]
+    )
+    return T.reshape(totals, x.shape)

@@ -1,233 +1,168 @@
 """PyTorch's scatter family, each member as one `scatter_elements` or `scatter_nd`."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import tirx
 
-from tvm_scatter import op
-from tvm_scatter.frontends import dynamic
-from tvm_scatter.frontends.dynamic import Size, is_tensor, shape_of
-from tvm_scatter.frontends.pytorch.builder import (
-    Builder,
-    Tensor,
-    Value,
-    axis_of,
-    is_empty,
-    is_static,
-    replaced,
-)
-from tvm_scatter.frontends.pytorch.converters import addressing, gather, pointwise
-from tvm_scatter.frontends.pytorch.converters.registry import converts
-from tvm_scatter.op import dtype_of
+from ... import tensors as T
+from ...tensors import Operand, Size, Tensor, sizes
+from . import addressing
+from .pointwise import scaled
+from .registry import Call, at_least_1d, converts, name_of, table
+from .views import assigned
 
 
 @converts("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
 @converts("scatter_reduce.two")
 def scatter(
-    g: Builder,
+    g: Call,
     x: Tensor,
     dim: int,
     index: Tensor,
-    src: Value,
+    src: Operand,
     reduce: str = "update",
     include_self: bool = True,
 ) -> Tensor:
-    if is_empty(shape_of(index)):
+    if index.is_empty:
         return x
-    index = g.at_least_1d(index)
-    if is_tensor(src):
-        src = g.at_least_1d(src)
-        for axis, size in enumerate(shape_of(index)):  # src may be larger than index
-            src = g.window(src, axis, 0, size)
+    index = at_least_1d(index)
+    if isinstance(src, Tensor) and "value" not in name_of(g.node.target):
+        src = at_least_1d(src)
+        for axis, size in enumerate(index.shape):  # src may be larger than index
+            src = T.narrow(src, axis, 0, size)
     else:
-        src = g.full(shape_of(index), src, g.dtype)
+        src = T.full(index.shape, src, g.dtype)
     reduction = "mul" if reduce == "multiply" else reduce
-    options = {"include_self": include_self, "wrap_negative": False}
-    out = op.scatter_elements(g.at_least_1d(x), index, src, axis_of(x, dim), reduction, **options)
-    return g.reshape(g.emit(out), shape_of(x))
+    result = T.scatter_elements(at_least_1d(x), index, src, dim, reduction, include_self, False)
+    return T.reshape(result, x.shape)
 
 
-@converts("scatter_add")
-def scatter_add(g: Builder, x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    return scatter(g, x, dim, index, src, "add")
-
-
-@converts("index_copy", "index_reduce")
-def scatter_slices(
-    g: Builder,
-    x: Tensor,
-    dim: int,
-    index: Tensor,
-    source: Value,
-    reduction: str = "update",
-    include_self: bool = True,
-    wrap_negative: bool = False,
+def _slices(
+    x: Tensor, dim: int, index: Tensor, source: Operand, *options: Any, wrap: bool = False
 ) -> Tensor:
-    """Send slice `i` of `source` along `dim` to slice `index[i]` of `x`."""
-    axis, data, count = axis_of(x, dim), g.at_least_1d(x), math.prod(shape_of(index))
-    updates = g.full(replaced(shape_of(data), axis, count), source, dtype_of(x))
-    options = {"include_self": include_self, "wrap_negative": wrap_negative}
-    out = op.scatter_nd(
-        data, g.reshape(index, [count, 1]), updates, reduction, axis=axis, **options
+    return T.reshape(
+        T.scatter_slices(at_least_1d(x), index, source, dim, *options, wrap=wrap), x.shape
     )
-    return g.reshape(g.emit(out), shape_of(x))
 
 
-@converts("index_add")
-def index_add(
-    g: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Value
-) -> Tensor:
-    return scatter_slices(g, x, dim, index, pointwise.scaled(g, source, alpha), "add")
-
-
-@converts("index_fill.int_Scalar", "index_fill.int_Tensor")
-def index_fill(g: Builder, x: Tensor, dim: int, index: Tensor, value: Value) -> Tensor:
-    return scatter_slices(g, x, dim, index, value, wrap_negative=True)
-
-
-@converts("put")
-def put(g: Builder, x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
-    reduction = "add" if accumulate else "update"
-    out = scatter_slices(g, g.flatten(x), 0, index, g.flatten(source), reduction, True, True)
-    return g.reshape(out, shape_of(x))
+table(
+    {
+        "scatter_add": lambda g, x, dim, index, src: scatter(g, x, dim, index, src, "add"),
+        "index_copy index_reduce": lambda g, *arguments: _slices(*arguments),
+        "index_add": lambda g, x, dim, index, source, alpha: _slices(
+            x, dim, index, source if alpha == 1 else scaled(g, source, alpha), "add"
+        ),
+        "index_fill.int_Scalar index_fill.int_Tensor": lambda g, *arguments: _slices(
+            *arguments, wrap=True
+        ),
+        "put": lambda g, x, index, source, accumulate: T.reshape(
+            _slices(
+                T.flatten(x),
+                0,
+                index,
+                T.flatten(source),
+                "add" if accumulate else "update",
+                wrap=True,
+            ),
+            x.shape,
+        ),
+        "select_scatter": lambda g, x, src, dim, index: _slices(
+            x, dim, T.from_sizes([index]), T.unsqueeze(src, x.axis(dim)), wrap=True
+        ),
+    }
+)
 
 
 @converts("index_put", "_unsafe_index_put", "_index_put_impl")
 def index_put(
-    g: Builder, x: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool, *_: Any
+    g: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool, *_: Any
 ) -> Tensor:
-    values = g.tensor(values, g.dtype)
     axis, index = next((i, index) for i, index in enumerate(indices) if index is not None)
     if addressing.is_mask(index) and all(other is None for other in indices[axis + 1 :]):
-        trailing = x.ty.ndim - axis - index.ty.ndim
-        outer = shape_of(values)[: max(values.ty.ndim - trailing, 0)]
-        if all(is_static(size, 1) for size in outer):
-            return _put_where(g, x, axis, index, values, accumulate)
-
-    by_axis = addressing.coordinates(g, x, indices)
-    batch = shape_of(by_axis[axis])
-    others = [size for i, size in enumerate(shape_of(x)) if i not in by_axis]
-    batch_at = axis if addressing.are_adjacent(list(by_axis)) else 0
-    values = g.broadcast(values, [*others[:batch_at], *batch, *others[batch_at:]])
-    return _put_at(g, x, by_axis, values, batch_at, "add" if accumulate else "update")
-
-
-def _put_where(
-    g: Builder, x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate: bool
-) -> Tensor:
-    """Give every masked slice the same values, which needs no list of positions."""
-    end = axis + mask.ty.ndim
-    mask = g.expect_shape(g.tensor(mask, "bool"), shape_of(x)[axis:end])
-    mask = g.reshape(mask, [*shape_of(mask), *[1] * (x.ty.ndim - end)])
-    values = g.broadcast(values, shape_of(x)[end:])
-    return pointwise.where(g, mask, pointwise.add(g, x, values) if accumulate else values, x)
-
-
-def _put_at(
-    g: Builder, x: Tensor, by_axis: dict[int, Tensor], values: Tensor, batch_at: int, reduction: str
-) -> Tensor:
-    """Write at coordinates of one shape; `values` has that shape at `batch_at` among the rest.
-
-    A slice between two indexed axes becomes one more index, so that `x` is never transposed.
-    """
-    first, last = min(by_axis), max(by_axis)
-    batch, dtype = shape_of(by_axis[first]), dtype_of(by_axis[first])
-    between = [axis for axis in range(first, last) if axis not in by_axis]
-    grid = [*batch, *(shape_of(x)[axis] for axis in between)]
-
-    def column(axis: int) -> Tensor:
-        if axis in by_axis:
-            return g.broadcast(g.reshape(by_axis[axis], [*batch, *[1] * len(between)]), grid)
-        place = len(batch) + between.index(axis)
-        return g.compute("coordinate", grid, lambda at: at[place].astype(dtype))
-
-    columns = [column(axis) for axis in range(first, last + 1)]
-    if len(columns) == 1:
-        indices = g.reshape(columns[0], [*grid, 1])
-    else:
-        indices = g.emit(relax.op.stack(columns, len(grid)))
-    batch_axes = range(batch_at, batch_at + len(batch))
-    other_axes = [axis for axis in range(values.ty.ndim) if axis not in batch_axes]
-    updates = g.permute(values, [*other_axes[:first], *batch_axes, *other_axes[first:]])
-    return op.scatter_nd(x, indices, updates, reduction, axis=first)
+        trailing = x.shape[axis + index.ndim :]
+        if all(size == 1 for size in values.shape[: max(values.ndim - len(trailing), 0)]):
+            # Every masked slice gets the same values, which needs no list of positions.
+            T.require_shape(index.shape, x.shape[axis : axis + index.ndim], "a mask")
+            mask, values = (
+                T.reshape(index, [*index.shape, *[1] * len(trailing)]),
+                assigned(values, trailing, g.dtype),
+            )
+            return T.where(mask, T.add(x, values) if accumulate else values, x)
+    cells = addressing.coordinates(x, indices)
+    return cells.scatter(
+        assigned(values, cells.shape(), g.dtype), "add" if accumulate else "update"
+    )
 
 
 @converts("masked_scatter")
-def masked_scatter(g: Builder, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+def masked_scatter(g: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """Each masked row fetches its own row of the source, so no size depends on the mask."""
-    expanded = g.block_builder.lookup_binding(mask)
-    mask = expanded.args[0] if op.name_of(expanded) == "relax.broadcast_to" else mask
-    own, shape = shape_of(mask), g.shape
+    shape, expanded = T.broadcast_shape(x.shape, mask.shape), g.node.args[1]
+    mask = g.value_of(expanded.args[0]) if name_of(expanded.target) == "expand" else mask
     # The last axes, along which the mask only repeats, make a row.
-    repeats = len(list(itertools.takewhile(lambda size: is_static(size, 1), reversed(own))))
-    outer, width = shape[: len(shape) - repeats], math.prod(shape[len(shape) - repeats :])
-    mask = g.flatten(g.broadcast(g.reshape(mask, own[: len(own) - repeats]), outer))
-    x, source = g.reshape(g.broadcast(x, shape), [math.prod(outer), width]), g.flatten(source)
-    ranks = dynamic.ranks(g.block_builder, mask)
-    rows = g.window(ranks, 0, shape_of(mask)[0], 1)
-    needed = g.emit(relax.op.multiply(rows, g.tensor(width, "int64")))
-    needed = g.emit(op.check_index(needed, shape_of(source)[0] + 1, wrap_negative=False))
+    repeats = len(list(itertools.takewhile(lambda size: size == 1, reversed(mask.shape))))
+    outer, width = shape[: len(shape) - repeats], sizes.product(shape[len(shape) - repeats :])
+    mask = T.flatten(T.broadcast_to(T.reshape(mask, mask.shape[: mask.ndim - repeats]), outer))
+    rows, ranks = T.reshape(T.broadcast_to(x, shape), [mask.size, width]), T.ranks(mask)
+    # Checked as an index, so that no count is read back from the device.
+    needed = T.checked(T.multiply(T.narrow(ranks, 0, mask.size, 1), width), source.size + 1)
 
-    def element(at: Sequence[Size], *tensors: Tensor) -> tirx.Expr:
-        (row, column), (x, mask, source, ranks, needed) = at, tensors
-        first = ranks[row] * x.shape[1]
+    def element(at: T.At, x: T.Elements, *others: T.Elements) -> tirx.Expr:
+        (row, column), (mask, source, ranks, needed) = at, others
+        first = ranks(row) * x.shape[1]
         return tirx.if_then_else(
-            tirx.all(mask[row], first < needed[0]), source[first + column], x[at]
+            tirx.all(mask(row), first < needed(0)), source(first + column), x(*at)
         )
 
-    out = g.compute("masked_scatter", shape_of(x), element, x, mask, source, ranks, needed)
-    return g.reshape(out, shape)
+    return T.reshape(
+        T.compute(
+            "masked_scatter",
+            rows.shape,
+            x.dtype,
+            element,
+            rows,
+            mask,
+            T.flatten(source),
+            ranks,
+            needed,
+        ),
+        shape,
+    )
 
 
 @converts("slice_scatter")
-def slice_scatter(
-    g: Builder, x: Tensor, src: Tensor, dim: int, start: Size, end: Size, step: int
-) -> Tensor:
-    axis = axis_of(x, dim)
-    size, count = shape_of(x)[axis], shape_of(src)[axis]
-    first, length = addressing.slice_range(g, size, start, end, step)
-    g.require_equal(count, length, "a length")
-    if step == 1 and g.sizes.same(count, size):
-        return src
-    return scatter_slices(g, x, axis, _progression(g, first, count, step), src)
-
-
-@converts("select_scatter")
-def select_scatter(g: Builder, x: Tensor, src: Tensor, dim: int, index: Size) -> Tensor:
-    axis = axis_of(x, dim)
-    src = g.reshape(src, replaced(shape_of(x), axis, 1))
-    return scatter_slices(g, x, axis, g.full([1], index, "int64"), src, wrap_negative=True)
+def slice_scatter(g: Call, x: Tensor, src: Tensor, dim: int, *bounds: Any) -> Tensor:
+    first, length, step = T.slice_range(x.shape[dim], *bounds)
+    count = src.shape[dim]
+    T.require(sizes.equal(count, length), "expected a length of {}, got {}", length, count)
+    if step == 1 and count == x.shape[dim]:
+        return T.expect_shape(src, x.shape)
+    return _slices(x, dim, T.arange(count, first, step), src)
 
 
 @converts("diagonal_scatter")
-def diagonal_scatter(g: Builder, x: Tensor, src: Tensor, offset: int, *dims: int) -> Tensor:
-    starts = zip(dims, addressing.diagonal_starts(offset), strict=True)
-    by_axis = {axis_of(x, dim): _progression(g, at, shape_of(src)[-1]) for dim, at in starts}
-    return _put_at(g, x, by_axis, g.tensor(src, g.dtype), src.ty.ndim - 1, "update")
+def diagonal_scatter(g: Call, x: Tensor, src: Tensor, offset: int, *dims: int) -> Tensor:
+    starts = T.diagonal_starts(x, offset, *dims)
+    cells = T.Coordinates(
+        x, {axis: T.arange(src.shape[-1], first) for axis, first in starts.items()}
+    )
+    return cells.scatter(T.cast(src, g.dtype), batch_at=src.ndim - 1)
 
 
 @converts("as_strided_scatter")
-def as_strided_scatter(
-    g: Builder, _x: Tensor, src: Tensor, shape: Sequence[Size], *layout: Any
-) -> Tensor:
-    storage = addressing.Storage(g, g.node.args[0])
-    written = scatter_slices(
-        g, storage.elements, 0, storage.positions(shape, *layout), g.flatten(src)
-    )
-    return gather.take_along(g, written, 0, storage.own_positions())
+def as_strided_scatter(g: Call, _x: Tensor, src: Tensor, *layout: Any) -> Tensor:
+    storage = addressing.Storage(g)
+    written = T.scatter_slices(storage.elements, storage.positions(*layout), T.flatten(src))
+    return T.take(written, storage.own_positions(), wrap=False)
 
 
 @converts("max_unpool2d", "max_unpool3d")
-def max_unpool(g: Builder, x: Tensor, indices: Tensor, output_size: Sequence, *_: Any) -> Tensor:
-    outer = shape_of(x)[: -len(output_size)]
-    pooled = [*outer, math.prod(shape_of(x)[len(outer) :])]
-    canvas = g.full([*outer, math.prod(output_size)], 0, g.dtype)
-    out = scatter(g, canvas, -1, g.reshape(indices, pooled), g.reshape(x, pooled))
-    return g.reshape(out, g.shape)
-
-
-def _progression(g: Builder, first: Size, count: Size, step: int = 1) -> Tensor:
-    return g.compute("range", [count], lambda at, i: at[0].astype("int64") * step + i, first)
+def max_unpool(g: Call, x: Tensor, indices: Tensor, image: Sequence[Size], *_: Any) -> Tensor:
+    outer = x.ndim - len(image)
+    canvas = T.full([*x.shape[:outer], sizes.product(image)], 0, g.dtype)
+    result = T.scatter_elements(
+        canvas, T.flatten(indices, outer), T.flatten(x, outer), -1, wrap=False
+    )
+    return T.reshape(result, g.shape)

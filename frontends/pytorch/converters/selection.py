@@ -2,94 +2,109 @@
 
 from typing import Any
 
-from tvm import relax
-
-from tvm_scatter.frontends import dynamic
-from tvm_scatter.frontends.dynamic import Size, shape_of
-from tvm_scatter.frontends.pytorch.builder import Builder, Tensor, axis_of
-from tvm_scatter.frontends.pytorch.converters import gather, pointwise
-from tvm_scatter.frontends.pytorch.converters.registry import converts
-
-
-@converts("nonzero")
-def nonzero(g: Builder, x: Tensor) -> Tensor:
-    return dynamic.nonzero(g.block_builder, x)
-
-
-@converts("nonzero_static")
-def nonzero_static(g: Builder, x: Tensor, size: Size, fill_value: int) -> Tensor:
-    padded = g.concat([nonzero(g, x), g.full(g.shape, fill_value, g.dtype)], 0)
-    return g.window(padded, 0, 0, size)
-
-
-@converts("masked_select")
-def masked_select(g: Builder, x: Tensor, mask: Tensor) -> Tensor:
-    shape = shape_of(g.emit(relax.op.where(mask, x, x)))
-    positions = dynamic.flat_nonzero(g.block_builder, g.broadcast(mask, shape))
-    return dynamic.take(g.block_builder, g.flatten(g.broadcast(x, shape)), positions)
+from ... import tensors as T
+from ...tensors import Size, Tensor, sizes
+from .pointwise import common_dtype
+from .reductions import chosen
+from .registry import Call, Converter, at_least_1d, converts, table
 
 
 def _unique(
-    g: Builder, x: Tensor, inverse: bool, counts: bool, dim: int | None, consecutive: bool
+    x: Tensor, inverse: bool, counts: bool, dim: int | None, consecutive: bool
 ) -> list[Tensor | None]:
-    found = dynamic.unique(g.block_builder, x, dim, consecutive)
-    places = g.reshape(found.inverse, shape_of(x)) if dim is None else found.inverse
+    found = T.unique(x, dim, consecutive)
+    places = T.reshape(found.inverse, x.shape) if dim is None else found.inverse
     return [found.values, places if inverse else None, found.counts if counts else None]
 
 
-@converts("_unique2")
-def unique(g: Builder, x: Tensor, _sorted: bool, inverse: bool, counts: bool) -> list:
-    return _unique(g, x, inverse, counts, None, consecutive=False)
+def _sort(g: Call, x: Tensor, dim: int, descending: bool) -> list[Tensor]:
+    return chosen(g, x, T.argsort(at_least_1d(x), dim, descending), dim)
 
 
-@converts("unique_dim")
-def unique_dim(g: Builder, x: Tensor, dim: int, _sorted: bool, inverse: bool, counts: bool) -> list:
-    return _unique(g, x, inverse, counts, dim, consecutive=False)
+table(
+    {
+        "nonzero": lambda g, x: T.nonzero(x),
+        "_unique2": lambda g, x, _sorted, inverse, counts: _unique(x, inverse, counts, None, False),
+        "unique_dim": lambda g, x, dim, _sorted, inverse, counts: _unique(
+            x, inverse, counts, dim, False
+        ),
+        "unique_consecutive": lambda g, x, inverse, counts, dim: _unique(
+            x, inverse, counts, dim, True
+        ),
+        "sort": _sort,
+        "sort.stable": lambda g, x, _stable, dim, descending: _sort(g, x, dim, descending),
+        "topk": lambda g, x, k, dim, largest, _sorted: [
+            T.reshape(each, g.shape) for each in T.top(at_least_1d(x), dim, k, largest)
+        ],
+    }
+)
 
 
-@converts("unique_consecutive")
-def unique_consecutive(g: Builder, x: Tensor, inverse: bool, counts: bool, dim: int | None) -> list:
-    return _unique(g, x, inverse, counts, dim, consecutive=True)
+@converts("nonzero_static")
+def nonzero_static(g: Call, x: Tensor, size: Size, fill_value: int) -> Tensor:
+    found = T.nonzero(x)
+    return T.pad(found, {0: (0, size - found.shape[0])}, T.constant(fill_value, "int64"))
 
 
-def _values_and(g: Builder, x: Tensor, axis: int, order: Tensor) -> list[Tensor]:
-    values = g.emit(relax.op.gather_elements(g.at_least_1d(x), order, axis))
-    return [values, order] if x.ty.ndim else [x, g.reshape(order, [])]
+@converts("masked_select")
+def masked_select(g: Call, x: Tensor, mask: Tensor) -> Tensor:
+    shape = T.broadcast_shape(x.shape, mask.shape)
+    if tuple(shape) != x.shape:  # export bounds the count by the size of `x` before it broadcasts
+        g.numbers.misjudged |= g.numbers.unknown(g.example.shape[0])
+    return T.pick(T.flatten(T.broadcast_to(x, shape)), T.flat_nonzero(T.broadcast_to(mask, shape)))
 
 
-@converts("sort")
-def sort(g: Builder, x: Tensor, dim: int, descending: bool) -> list[Tensor]:
-    axis = axis_of(x, dim)
-    order = dynamic.argsort(g.block_builder, g.at_least_1d(x), axis, descending)
-    return _values_and(g, x, axis, order)
+@converts("kthvalue")
+def kth_value(g: Call, x: Tensor, k: Size, dim: int, _keep: bool) -> list[Tensor]:
+    return chosen(g, x, T.narrow(T.argsort(at_least_1d(x), dim), dim, k - 1, 1), dim)
 
 
-@converts("sort.stable")
-def stable_sort(g: Builder, x: Tensor, _stable: bool, dim: int, descending: bool) -> list[Tensor]:
-    return sort(g, x, dim, descending)
+def _median(skips_nan: bool) -> Converter:
+    def along(g: Call, x: Tensor, dim: int, _keep: bool = False) -> list[Tensor]:
+        """The lower of two middle values. NaN sorts last."""
+        x = at_least_1d(x)
+        T.require_elements(x, [dim])
+        numbers = T.total(T.cast(T.logical_not(T.is_nan(x)), "int64"), [dim], keep=True)
+        middle = T.shift_right(T.maximum(T.subtract(numbers, 1), 0), 1)
+        place = middle if skips_nan else T.where(T.less(numbers, x.shape[dim]), numbers, middle)
+        return chosen(g, x, T.pick_elements(T.argsort(x, dim), place, dim), dim)
+
+    def convert(g: Call, x: Tensor, *where: Any) -> Any:
+        if where:
+            return along(g, x, *where)
+        nothing = T.full([sizes.equal(x.size, 0)], float("nan") if x.is_float else 0, x.dtype)
+        return along(g, T.concat([T.flatten(x), nothing], 0), 0)[0]
+
+    return convert
 
 
-@converts("topk")
-def topk(g: Builder, x: Tensor, k: Size, dim: int, largest: bool, _sorted: bool) -> list[Tensor]:
-    axis = axis_of(x, dim)
-    order = dynamic.argsort(g.block_builder, g.at_least_1d(x), axis, largest)
-    return _values_and(g, x, axis, g.window(order, axis, 0, k))
+table({"median median.dim": _median(False), "nanmedian nanmedian.dim": _median(True)})
+
+
+@converts("mode")
+def mode(g: Call, x: Tensor, dim: int, _keep: bool) -> list[Tensor]:
+    """The least of the most frequent values, at its last position."""
+    values = at_least_1d(x)
+    axis, size = values.axis(dim), values.shape[dim]
+    ordered, order = T.top(values, axis, size, largest=False)
+    places = T.along(T.arange(size), axis, values.ndim)
+    repeats = T.equal(ordered, T.roll(ordered, axis, 1))
+    (starts,) = T.associative_scan(
+        [T.where(repeats, 0, places)], axis, lambda a, b: [T.maximum(a, b)]
+    )
+    longest = T.arg_extreme(T.subtract(places, starts), True, axis, keep=True)
+    return chosen(g, x, T.pick_elements(order, longest, axis), dim)
 
 
 @converts("bucketize.Tensor", "bucketize.Scalar")
-def bucketize(g: Builder, x: Tensor, boundaries: Tensor, _int32: bool, right: bool) -> Tensor:
-    dtype = pointwise.common_dtype(g)
-    x, boundaries = (
-        dynamic.ordered_keys(g.block_builder, g.tensor(value, dtype)) for value in (x, boundaries)
-    )
-    return g.reshape(g.emit(relax.op.bucketize(g.flatten(x), boundaries, False, right)), g.shape)
+def bucketize(g: Call, x: T.Operand, boundaries: Tensor, _int32: bool, right: bool) -> Tensor:
+    dtype = common_dtype(g)
+    return T.search_sorted(T.cast(boundaries, dtype), T.as_tensor(x, dtype), right)
 
 
 @converts("searchsorted.Tensor", "searchsorted.Scalar")
-def searchsorted(g: Builder, boundaries: Tensor, x: Tensor, int32: bool, *options: Any) -> Tensor:
+def searchsorted(g: Call, boundaries: Tensor, x: T.Operand, int32: bool, *options: Any) -> Tensor:
     right, side, sorter = options
-    if boundaries.ty.ndim > 1:
-        raise NotImplementedError("searchsorted supports one sorted sequence, not a batch")
     if sorter is not None:
-        boundaries = gather.take_along(g, boundaries, 0, sorter)
+        boundaries = T.gather_elements(boundaries, sorter, -1, wrap=False)
     return bucketize(g, x, boundaries, int32, right or side == "right")

@@ -1,131 +1,87 @@
 """Operators that only move elements."""
 
-import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import tirx
+from ... import tensors as T
+from ...tensors import Operand, Size, Tensor, sizes
+from .registry import Call, at_least_1d, converts, table
 
-from tvm_scatter.frontends.dynamic import Size, shape_of
-from tvm_scatter.frontends.pytorch.builder import (
-    Builder,
-    Tensor,
-    Value,
-    axis_of,
-    is_empty,
-    replaced,
+table(
+    {
+        "alias clone detach lift_fresh_copy _local_scalar_dense item": lambda g, x, *_: x,
+        "_to_copy prims.convert_element_type": lambda g, x, *_: T.convert(x, g.dtype),
+        "view _unsafe_view view_copy": lambda g, x, _shape: T.reshape(x, g.shape),
+        "view.dtype": lambda g, x, _dtype: T.reinterpret(x, g.dtype),
+        "unsqueeze": lambda g, x, dim: T.unsqueeze(x, dim),
+        "expand": lambda g, x, *_: T.broadcast_to(x, g.shape),
+        "copy copy_": lambda g, x, source, *_: assigned(source, x.shape, g.dtype),
+        "permute permute_copy": lambda g, x, dims: T.permute(x, dims),
+        "select.int": lambda g, x, dim, index: T.select(x, dim, index),
+        "split_with_sizes": lambda g, x, lengths, dim: T.split(x, dim, lengths),
+        "diagonal": lambda g, x, offset, *dims: T.diagonal(x, offset, *dims),
+        "narrow_copy": lambda g, x, dim, first, count: T.narrow(x, dim, sizes.wrapped(first, x.shape[dim]), count),
+        "unbind_copy.int": lambda g, x, dim: [T.select(x, dim, n) for n in range(len(g.node.meta["val"]))],
+        "repeat": lambda g, x, repeats: T.tile(x, repeats),
+        "flip": lambda g, x, dims: T.flip(x, *dims) if x.ndim else x,
+    }
 )
-from tvm_scatter.frontends.pytorch.converters import addressing
-from tvm_scatter.frontends.pytorch.converters.registry import converts
-from tvm_scatter.op import dtype_of
 
 
-@converts("alias", "clone", "detach", "lift_fresh_copy", "_to_copy", "prims.convert_element_type")
-@converts("_local_scalar_dense", "item")
-def identity(_g: Builder, x: Tensor, *_: Any) -> Tensor:
-    return x
+def assigned(source: Operand, shape: T.Shape, dtype: str) -> Tensor:
+    """Broadcast as an assignment does: surplus leading dimensions of 1 are dropped."""
+    if isinstance(source, Tensor):
+        source = T.convert(T.squeeze(source, *range(source.ndim - len(shape))), dtype)
+    return T.full(shape, source, dtype)
 
 
-@converts("view", "_unsafe_view", "squeeze.dim", "squeeze.dims", "unsqueeze")
-def view(g: Builder, x: Tensor, *_: Any) -> Tensor:
-    g.require_equal(math.prod(shape_of(x)), math.prod(g.shape), "an element count")
-    return g.reshape(x, g.shape)
-
-
-@converts("view.dtype")
-def reinterpret(g: Builder, x: Tensor, _dtype: Any) -> Tensor:
-    if g.example.element_size() != g.node.args[0].meta["val"].element_size():
-        raise NotImplementedError(f"cannot view {dtype_of(x)} as {g.dtype}, of another width")
-    dtype = g.dtype
-    return g.compute("reinterpret", g.shape, lambda at, x: tirx.reinterpret(dtype, x(*at)), x)
-
-
-@converts("expand")
-def expand(g: Builder, x: Tensor, *_: Any) -> Tensor:
-    return g.broadcast(x, g.shape)
-
-
-@converts("copy")
-def copy(g: Builder, _destination: Tensor, source: Value, *_: Any) -> Tensor:
-    return g.full(g.shape, source, g.dtype)
-
-
-@converts("permute")
-def permute(g: Builder, x: Tensor, dims: Sequence[int]) -> Tensor:
-    return g.permute(x, [axis_of(x, dim) for dim in dims])
+@converts("squeeze.dim", "squeeze.dims")
+def squeeze(g: Call, x: Tensor, dims: int | Sequence[int]) -> Tensor:
+    """The rank of the result was fixed by the sizes at export."""
+    exported = g.node.args[0].meta["val"].shape
+    named = (
+        {x.axis(dim) for dim in ([dims] if isinstance(dims, int) else dims)} if x.ndim else set()
+    )
+    dropped = [a for a in named if isinstance(exported[a], int) and exported[a] == 1]
+    for axis in named.difference(dropped):
+        T.require(
+            1 - sizes.equal(x.shape[axis], 1), "the model was exported for a size other than 1"
+        )
+    return T.squeeze(x, *dropped)
 
 
 @converts("slice.Tensor")
-def slice_along(g: Builder, x: Tensor, dim: int, start: Size, end: Size, step: int) -> Tensor:
-    axis = axis_of(x, dim)
-    first, length = addressing.slice_range(g, shape_of(x)[axis], start, end, step)
-    if not g.sizes.unknown(g.example.shape[axis]):  # PyTorch's formula is the simpler one
-        g.require_equal(length, g.shape[axis], "a length")
-        length = g.shape[axis]
-    return g.window(x, axis, first, length, step)
+def slice_along(g: Call, x: Tensor, dim: int, *bounds: Any) -> Tensor:
+    first, count, step = T.slice_range(x.shape[dim], *bounds)
+    if not g.numbers.unknown(g.example.shape[dim]):  # PyTorch's formula is the simpler one
+        simpler = g.numbers.extent(g.example.shape[dim])
+        T.require(sizes.equal(count, simpler), "expected a length of {}, got {}", simpler, count)
+        count = simpler
+    return T.window(x, {x.axis(dim): (first, count, step)})
 
 
-@converts("select.int")
-def select(g: Builder, x: Tensor, dim: int, index: Size) -> Tensor:
-    axis = axis_of(x, dim)
-    return g.reshape(g.window(x, axis, g.sizes.wrap(index, shape_of(x)[axis]), 1), g.shape)
-
-
-@converts("split_with_sizes")
-def split(g: Builder, x: Tensor, lengths: Sequence[Size], dim: int) -> list[Tensor]:
-    starts = itertools.accumulate(lengths, initial=0)
-    return [g.window(x, axis_of(x, dim), *part) for part in zip(starts, lengths, strict=False)]
-
-
-@converts("diagonal")
-def diagonal(g: Builder, x: Tensor, offset: int, *dims: int) -> Tensor:
-    pairs = zip(dims, addressing.diagonal_starts(offset), strict=True)
-    starts = {axis_of(x, dim): start for dim, start in pairs}
-    for axis, start in starts.items():
-        x = g.window(x, axis, start, g.shape[-1])
-
-    def element(at: Sequence[Size], x: Tensor) -> tirx.Expr:
-        others = iter(at)
-        return x(*(at[-1] if axis in starts else next(others) for axis in range(len(x.shape))))
-
-    return g.compute("diagonal", g.shape, element, x)
+@converts("roll")
+def roll(g: Call, x: Tensor, shifts: Sequence[Size], dims: Sequence[int]) -> Tensor:
+    rolled = at_least_1d(x) if dims else T.flatten(x)
+    for dim, shift in zip(dims or [0], shifts, strict=True):
+        rolled = T.roll(rolled, dim, shift)
+    return T.reshape(rolled, x.shape)
 
 
 @converts("cat")
-def cat(g: Builder, tensors: Sequence[Tensor], dim: int) -> Tensor:
-    parts = [g.tensor(x, g.dtype) for x in tensors if not is_empty(shape_of(x))]
-    axis, shape = dim % g.example.ndim, g.shape
-    parts = [g.expect_shape(x, replaced(shape, axis, shape_of(x)[axis])) for x in parts]
-    return g.concat(parts, axis) if len(parts) > 1 else parts[0]
+def cat(g: Call, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """An empty vector may stand among parts of any rank."""
+    return T.concat([T.convert(x, g.dtype) for x in tensors if x.shape != (0,)], dim)
 
 
-@converts("repeat")
-def repeat(g: Builder, x: Tensor, _repeats: Sequence[Size]) -> Tensor:
-    def element(at: Sequence[Size], x: Tensor) -> tirx.Expr:
-        return x(*(i % size for i, size in zip(at[len(at) - x.ndim :], x.shape, strict=True)))
+def _padding(fill: str | None) -> Any:
+    def convert(g: Call, x: Tensor, widths: Sequence[Size], value: Operand = 0) -> Tensor:
+        """`widths` pairs up from the last dimension backwards."""
+        pairs = {-1 - n: pair for n, pair in enumerate(zip(widths[::2], widths[1::2], strict=True))}
+        return T.pad(x, pairs, fill or T.as_tensor(value, g.dtype))
 
-    return g.compute("repeat", g.shape, element, x)
-
-
-@converts("flip")
-def flip(g: Builder, x: Tensor, dims: Sequence[int]) -> Tensor:
-    axes = {axis_of(x, dim) for dim in dims}
-
-    def element(at: Sequence[Size], x: Tensor) -> tirx.Expr:
-        return x(*(x.shape[axis] - 1 - i if axis in axes else i for axis, i in enumerate(at)))
-
-    return g.compute("flip", g.shape, element, x)
+    return convert
 
 
-@converts("constant_pad_nd")
-def pad(g: Builder, x: Tensor, widths: Sequence[Size], value: Value) -> Tensor:
-    """`widths` pairs up from the last dimension backwards; a negative width crops."""
-
-    def element(at: Sequence[Size], x: Tensor, fill: Tensor, *before: Size) -> tirx.Expr:
-        source = [i - width for i, width in zip(at, before, strict=True)]
-        inside = [tirx.all(i >= 0, i < size) for i, size in zip(source, x.shape, strict=True)]
-        return tirx.if_then_else(tirx.all(True, *inside), x(*source), fill())
-
-    before = [*[0] * (x.ty.ndim - len(widths) // 2), *reversed(widths[::2])]
-    return g.compute("pad", g.shape, element, x, g.tensor(value, g.dtype), *before)
+converts("constant_pad_nd")(_padding(None))
+converts(*(f"replication_pad{rank}d" for rank in (1, 2, 3)))(_padding("edge"))

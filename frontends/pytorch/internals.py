@@ -1,0 +1,97 @@
+"""Every use of a private name of PyTorch. tests/test_workarounds.py says when one can go."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import decomposition_table, get_decompositions
+from torch._guards import detect_fake_mode
+from torch._prims_common import is_contiguous_or_false as is_surely_contiguous
+from torch._subclasses.fake_tensor import unset_fake_temporarily as real_tensors
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx.experimental import _config as shape_config
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["get_decompositions", "is_surely_contiguous", "real_tensors", "tree_leaves"]
+
+
+def schema_of(target: Any) -> Any:
+    """None for anything but an operator."""
+    return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+def all_decompositions() -> Mapping[Any, Callable[..., Any]]:
+    return decomposition_table
+
+
+def true_size_ranges() -> AbstractContextManager[Any]:
+    """Tracing in here does not take sizes to be 2 or more, and records what it does assume."""
+    return shape_config.patch(backed_size_oblivious=True)
+
+
+def export_script(model: Any, args: tuple[Any, ...]) -> ExportedProgram:
+    from torch._export.converter import TS2EPConverter  # slow to import
+
+    return TS2EPConverter(model, args).convert()
+
+
+def load_script(file: Any) -> torch.jit.ScriptModule:
+    """With the shapes on which it was traced."""
+    return torch.jit.load(file, map_location="cpu", _restore_shapes=True)
+
+
+def guards_of(program: ExportedProgram, examples: Sequence[Any]) -> Iterator[Any]:
+    """The conditions on sizes that tracing relied on."""
+    mode = detect_fake_mode(examples)
+    if program._guards_code and mode is not None:
+        # A loaded program has its guards only as code; running that restores the formulas.
+        getattr(program.module(), "_guards_fn", lambda *_: None)(*examples)
+    return (guard.expr for guard in (mode.shape_env.guards if mode and mode.shape_env else ()))
+
+
+def constants_as_buffers(program: ExportedProgram) -> ExportedProgram:
+    """PyTorch tracks writes to buffers only, and a cache may be reached as a plain attribute."""
+    program = copy.copy(program)
+    program._graph_signature = copy.deepcopy(program.graph_signature)
+    program._constants = dict(program.constants)
+    nodes = program.graph.find_nodes(op="placeholder")
+    for spec, node in zip(program.graph_signature.input_specs, nodes, strict=True):
+        if spec.kind == InputKind.CONSTANT_TENSOR:
+            spec.kind, spec.persistent = InputKind.BUFFER, False
+        elif spec.kind == InputKind.BUFFER and not spec.persistent and not node.users:
+            # It may be the same cache under a second name, and PyTorch refuses writes to aliases.
+            program._constants[spec.target] = torch.empty_like(program.constants[spec.target])
+    return program
+
+
+def functional_backend(
+    compile_graph: Callable[[fx.GraphModule], Callable[..., Any]], decompositions: Mapping[Any, Any]
+) -> Callable[..., Any]:
+    """A backend that gives `compile_graph` ATen graphs, whose only mutation is a final `copy_`."""
+    from torch._dynamo.backends.common import aot_autograd  # slow to import
+
+    def compile_boxed(module: fx.GraphModule, _examples: Any) -> Callable[..., Any]:
+        run = compile_graph(module)
+
+        def boxed(args: list[Any]) -> Any:
+            return run(*args)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+    return aot_autograd(
+        fw_compiler=compile_boxed,
+        decompositions=decompositions,
+        keep_inference_input_mutations=True,
+    )
+
+
+def onnx_dynamic_shapes(shapes: Any) -> Any:
+    """The ONNX exporter's `dynamic_shapes`, in the form that `torch.export` takes."""
+    from torch.onnx._internal.exporter._dynamic_shapes import convert_str_to_export_dim
+
+    return convert_str_to_export_dim(shapes)[0]

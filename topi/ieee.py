@@ -1,0 +1,66 @@
+"""Keeps TVM's simplifier from treating floats as real numbers.
+
+It takes `x - x` and `0 * x` for 0, `(x + y) - y` for `x`, `x == x` for true and `not x < y` for
+`y <= x`, none of which holds for NaN or infinities.
+"""
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from .kernel import Expr, find_all
+from .numbers import FLOAT_TYPES, dtype_of, unfolded
+
+_COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
+
+
+def negated(condition: Expr) -> Expr:
+    """`not condition`, true for a comparison with NaN."""
+    return condition ^ tirx.const(True)
+
+
+def equal(a: Expr, b: Expr) -> Expr:
+    return (a <= b) & (b <= a) if _is_float(a) else tirx.EQ(a, b)
+
+
+def _is_float(value: Expr) -> bool:
+    return dtype_of(value) in FLOAT_TYPES
+
+
+def _compares_floats(condition: Expr) -> bool:
+    return any(_is_float(each.a) for each in find_all(condition, _COMPARISONS))
+
+
+def _hiding_zero(factor: Expr) -> Expr:
+    if isinstance(factor, tvm.ir.TensorLoad) or find_all(factor, tvm.ir.TensorLoad):
+        return factor
+    literal = tvm.sym.Analyzer().simplify(factor)
+    return unfolded(literal) if getattr(literal, "value", None) == 0 else factor
+
+
+def _scaling(node: Expr) -> Expr:
+    return type(node)(_hiding_zero(node.a), _hiding_zero(node.b)) if _is_float(node) else node
+
+
+def _difference(node: Expr) -> Expr:
+    if not _is_float(node):
+        return node
+    flip = tirx.const(-1, dtype_of(node))  # twice, which only the last compiler undoes
+    return tirx.Sub(node.a, tirx.Mul(tirx.Mul(node.b, flip), flip))
+
+
+_RULES = [
+    ((tirx.Mul, tirx.Div), _scaling),
+    (tirx.Sub, _difference),
+    (tirx.EQ, lambda x: equal(x.a, x.b) if _is_float(x.a) else x),
+    (tirx.NE, lambda x: negated(equal(x.a, x.b)) if _is_float(x.a) else x),
+    (tirx.Not, lambda x: negated(x.a) if _compares_floats(x.a) else x),
+    (tirx.Or, lambda x: x.a | x.b if _compares_floats(x) else x),
+]
+
+
+def with_float_rules(root: Any) -> Any:
+    """An equal expression or statement, in forms that the simplifier leaves alone."""
+    return tvm_ffi.structural_map(root, _RULES)

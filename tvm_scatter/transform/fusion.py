@@ -1,0 +1,269 @@
+"""Joining neighbouring kernels into one, whose schedule then inlines what it can.
+
+TVM's FuseOps and FuseTIR do the same for static shapes, but fail on many symbolic ones, and move
+reads past the checks and the updates in place that they must stay behind or ahead of.
+"""
+
+import bisect
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+import tvm
+from tvm import relax, s_tir, te, tirx
+
+from .. import op
+from ..topi.build import undefined_sizes
+from ..topi.kernel import constant, mentions, same, substitute
+from ..topi.stages import Stage, nests_of, stage_of
+from .formula import INJECTIVE
+from .graph import Graph, Rule, reshaped, rewriting_pass, tensors_in
+from .storage import IN_PLACE, Storage
+
+#: Scheduling a kernel takes time in the square of its stages.
+MOST_MEMBERS = 32
+
+
+class _Kind(Enum):
+    #: Each element is a formula. It fuses both ways.
+    FORMULA = auto()
+    #: It reads each element once, as a sum does, so it takes its producers in.
+    REDUCTION = auto()
+    #: It reads elements many times, as a matrix product does, so it takes only its consumers.
+    PRODUCT = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class _Traits:
+    kind: _Kind
+    #: The arguments whose elements it reads each at its own position.
+    aligned: frozenset[int]
+
+
+@dataclass(eq=False)
+class _Group:
+    root: relax.Var
+    #: From the last to the first.
+    members: list[relax.Var] = field(default_factory=list)
+    reduces: bool = False
+
+
+def FuseKernels(fuse: bool = True) -> tvm.transform.Pass:
+    """Run it after LegalizeOps has left the reshapes alone: those that stay become views."""
+
+    def rule_for(graph: Graph, builder: relax.BlockBuilder) -> Rule:
+        groups = _Partition(graph).groups if fuse else {}
+
+        def merge(variable: relax.Var, call: relax.Call) -> relax.Expr | None:
+            group = groups.get(variable)
+            if group is not None and group.root.same_as(variable):
+                return _merged(graph, builder, group.members[::-1])
+            if op.name_of(call) in op.RESHAPES[1:] and op.shape_of(call) is not None:
+                return reshaped(call.args[0], op.extents(call))
+            return None
+
+        return merge
+
+    return rewriting_pass("FuseKernels", rule_for)
+
+
+def _repeats_loads(stage: Stage) -> bool:
+    axes = [*zip(stage.axes, stage.shape, strict=True), *stage.reduced.items()]
+    loads = [load for load in stage.loads if not load.source.same_as(stage.buffer)]
+    moving = [axis for axis, extent in axes if constant(extent) != 1]
+    return len(loads) > 1 or any(not mentions(x, axis) for x in loads for axis in moving)
+
+
+def _traits_of(function: tirx.PrimFunc) -> _Traits | None:
+    nests = None if "tirx.is_scheduled" in function.attrs else nests_of(function)
+    stages = [stage for stage in map(stage_of, nests or []) if stage is not None]
+    if not nests or len(stages) < len(nests):
+        return None
+    reductions = [stage for stage in stages if stage.reduced]
+    if not reductions:
+        last = stages[-1]
+
+        def is_aligned(buffer: Any) -> bool:
+            loads = [load for load in last.loads if load.source.same_as(buffer)]
+            return len(stages) == 1 and all(
+                len(load.indices) == len(last.axes)
+                and all(
+                    constant(n) == 1 or i.same_as(axis)
+                    for i, axis, n in zip(load.indices, last.axes, last.shape, strict=True)
+                )
+                for load in loads
+            )
+
+        return _Traits(
+            _Kind.FORMULA, frozenset(i for i, x in enumerate(function.params) if is_aligned(x))
+        )
+    reads_once = function.attrs.get("op_pattern") == INJECTIVE or len(reductions) > 1
+    return _Traits(
+        _Kind.PRODUCT if not reads_once and _repeats_loads(reductions[0]) else _Kind.REDUCTION,
+        frozenset(),
+    )
+
+
+def _keeps_axes(reshape: relax.Call) -> bool:
+    """Whether it only adds and drops axes of 1. Any other would divide in each inner loop."""
+    shapes = [op.shape_of(each) for each in (reshape, reshape.args[0])]
+    new, old = ([n for n in shape or () if constant(n) != 1] for shape in shapes)
+    return None not in shapes and len(new) == len(old) and all(map(same, new, old))
+
+
+class _Partition:
+    """From the last binding to the first, each joins the group that has all its readers."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.positions = graph, graph.uses.positions
+        self.groups: dict[relax.Var, _Group] = {}
+        self._traits: dict[relax.Var, _Traits] = {}
+        #: Values whose elements the root of their group reads each at its own position.
+        self._aligned: set[relax.Var] = set()
+        self._of_kernel = cache(lambda callee: _traits_of(graph.mod[callee]))
+        self._overwrites: dict[relax.Expr, list[int]] = defaultdict(list)
+        writers = [variable for variable, _ in graph.calls(IN_PLACE)]
+        self._storage = Storage(graph.uses) if writers else None
+        for variable in writers if self._storage else ():
+            self._overwrites[self._storage.owner(variable)].append(self.positions[variable])
+        for variable, value in reversed(graph.values.items()):
+            self._place(variable, value)
+        for group in set(self.groups.values()):
+            self._trim(group)
+
+    def _place(self, variable: relax.Var, value: relax.Expr) -> None:
+        is_reshape = op.name_of(value) in op.RESHAPES
+        if is_reshape:
+            traits = _Traits(_Kind.FORMULA, frozenset([0])) if _keeps_axes(value) else None
+        elif op.name_of(value) == "relax.call_tir" and op.shape_of(value) is not None:
+            traits = self._of_kernel(value.args[0])
+        else:
+            return
+        if traits is None:
+            return
+        self._traits[variable] = traits
+        users = self.graph.users(variable)
+        group = self.groups.get(users[0]) if users else None
+        joins = group is not None and all(self.groups.get(user) is group for user in users)
+        is_aligned = joins and all(self._reads_aligned(user, variable) for user in users)
+        if group is None or not joins or not self._may_join(group, variable, users, is_aligned):
+            if is_reshape:
+                return
+            group, is_aligned = _Group(variable), True
+        group.members.append(variable)
+        group.reduces |= traits.kind is not _Kind.FORMULA
+        self.groups[variable] = group
+        if is_aligned:
+            self._aligned.add(variable)
+
+    def _reads_aligned(self, user: relax.Var, variable: relax.Var) -> bool:
+        arguments = _arguments(self.graph.values[user])
+        places = {i for i, each in enumerate(arguments) if each.same_as(variable)}
+        return user in self._aligned and places <= self._traits[user].aligned
+
+    def _may_join(
+        self, group: _Group, variable: relax.Var, users: list[Any], is_aligned: bool
+    ) -> bool:
+        kind = self._traits[variable].kind
+        if len(group.members) >= MOST_MEMBERS or kind is _Kind.REDUCTION:
+            return False
+        if any(self._traits[user].kind is _Kind.PRODUCT for user in users):
+            return False
+        if kind is _Kind.PRODUCT and (group.reduces or not is_aligned):
+            return False
+        for tensor in tensors_in(self.graph.values[variable]) if self._storage else ():
+            writes = self._overwrites.get(self._storage.owner(tensor), [])
+            if len({bisect.bisect(writes, self.positions[x]) for x in (variable, group.root)}) > 1:
+                return False
+        return True
+
+    def _trim(self, group: _Group) -> None:
+        """A reshape of what is stored anyway is free as a view."""
+        for member in group.members[::-1]:
+            value = self.graph.values[member]
+            if op.name_of(value) in op.RESHAPES and self.groups.get(value.args[0]) is not group:
+                group.members.remove(member)
+                del self.groups[member]
+        if len(group.members) == 1:
+            del self.groups[group.root]
+
+
+def _arguments(call: relax.Call) -> list[relax.Expr]:
+    return [call.args[0]] if op.name_of(call) in op.RESHAPES else list(call.args[1].fields)
+
+
+@cache
+def _reshape_kernel(old: tuple[bool, ...], new: tuple[bool, ...], dtype: str) -> tirx.PrimFunc:
+    """A copy between shapes that are equal but for the axes of 1, which the flags mark."""
+    extents = [tirx.Var("n", "int64") for is_unit in old if not is_unit]
+
+    def spread(units: tuple[bool, ...], items: Any, filler: int) -> list[Any]:
+        rest = iter(items)
+        return [tirx.const(filler, "int64") if is_unit else next(rest) for is_unit in units]
+
+    source = te.placeholder(spread(old, extents, 1), dtype)
+
+    def element(*at: Any) -> Any:
+        return source(
+            *spread(old, (i for i, is_unit in zip(at, new, strict=True) if not is_unit), 0)
+        )
+
+    return te.create_prim_func(
+        [source, te.compute(spread(new, extents, 1), element, "reshape")], "int64"
+    )
+
+
+def _merged(graph: Graph, builder: relax.BlockBuilder, members: list[relax.Var]) -> relax.Expr:
+    buffers: dict[relax.Expr, Any] = {}
+
+    def buffer_of(tensor: relax.Expr) -> Any:
+        if tensor not in buffers:
+            buffers[tensor] = tirx.decl_buffer(
+                op.extents(tensor), op.dtype_of(tensor), f"x{len(buffers)}", layout=None
+            )
+        return buffers[tensor]
+
+    nests, temporaries, names, numbers = [], [], [], []
+    for member in members:
+        call = graph.values[member]
+        if op.name_of(call) in op.RESHAPES:
+            old, new = (
+                tuple(constant(n) == 1 for n in op.extents(x)) for x in (call.args[0], call)
+            )
+            function = _reshape_kernel(old, new, op.dtype_of(call))
+        else:
+            function = graph.mod[call.args[0]]
+            names.append(call.args[0].name_hint.rstrip("0123456789"))
+        function = s_tir.renew_defs(function)
+        actual = [
+            x if tvm.ir.is_prim_expr(x) else buffer_of(x) for x in (*_arguments(call), member)
+        ]
+        function = _with_arguments(function, actual)
+        numbers += [*filter(tvm.ir.is_prim_expr, _arguments(call)), *op.extents(member)]
+        nests += nests_of(function) or []
+        temporaries += [*function.body.block.alloc_buffers, buffers[member]]
+
+    own = set(members)
+    inputs = [tensor for tensor in buffers if tensor not in own]
+    out = temporaries.pop()
+    root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*nests), alloc_buffers=temporaries)
+    body = s_tir.SBlockRealize([], True, root)
+    parameters = [buffers[tensor] for tensor in inputs]
+    sizes = undefined_sizes(numbers, [*parameters, out])
+    function = tirx.PrimFunc([*parameters, *sizes, out], body).with_attrs(
+        {"tirx.noalias": True, "s_tir": True}
+    )
+    callee = builder.add_func(s_tir.renew_defs(function), "_".join(["fused", *names[-4:]]))
+    return relax.call_tir(callee, [*inputs, *sizes], members[-1].ty)
+
+
+def _with_arguments(function: tirx.PrimFunc, actual: list[Any]) -> tirx.PrimFunc:
+    """`function`, working on these buffers and numbers in place of its parameters."""
+    values = dict(zip(function.params, actual, strict=True))
+    for parameter, given in list(values.items()):
+        if tirx.is_buffer_var(parameter):
+            pairs = zip(parameter.ty.shape, given.ty.shape, strict=True)
+            values.update((own, n) for own, n in pairs if isinstance(own, tirx.Var))
+    return function.with_body(substitute(function.body, values))
