@@ -112,6 +112,7 @@ def translation_table() -> dict[Any, Callable[..., Any]]:
         aten.diagonal_scatter.default: _diagonal_scatter,
         aten.as_strided_scatter.default: _as_strided_scatter,
         aten.sort.stable: _stable_sort,
+        aten.roll.default: _roll,
     }
 
 
@@ -198,6 +199,16 @@ def _stable_sort(
     """Mixtures of experts order their tokens this way. TopK keeps equal elements in order."""
     length = _flatten(op.Gather(op.Shape(self), dim))
     return op.TopK(self, length, axis=dim, largest=descending)
+
+
+def _roll(self: TTensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> TTensor:
+    """The exporter's own divides by the size, which may be 0."""
+    rolled = _at_least_1d(self) if dims else _flatten(self)
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        size = op.Gather(op.Shape(rolled), dim)
+        places = op.Mod(op.Sub(op.Range(0, size, 1), shift), op.Max(size, 1))
+        rolled = op.Gather(rolled, places, axis=dim)
+    return op.Reshape(rolled, op.Shape(self), allowzero=True)
 
 
 def _scatter(

@@ -81,6 +81,34 @@ class Call:
     def expected(self, **options):
         return self.on(oracle, **options)
 
+    def with_floats_that_round(self, rng):
+        """Every bit of the significands counts, and long products stay in range."""
+        if self.data.dtype.name in FLOATS:
+            spread = 2**-7 if self.options.get("reduction") == "mul" else 0.5
+            self.data, self.updates = (
+                (x * rng.uniform(1 - spread, 1 + spread, x.shape)).astype(x.dtype)
+                for x in (self.data, self.updates)
+            )
+        return self
+
+    def with_equal_duplicates(self):
+        """Updates that reach one cell have one value, so that any of them may win."""
+        numbers = np.arange(self.data.size).reshape(self.data.shape)
+        self.updates = self.expected().reshape(-1)[oracle.gather(self, numbers)]
+        return self
+
+    def rounding_error(self, **options):
+        """How far the order of the operations may move each result, before its last rounding."""
+        reduction, dtype = self.options.get("reduction"), self.data.dtype.name
+        if dtype not in FLOATS or reduction not in ("add", "mean", "mul"):
+            return 0
+        sizes = [np.abs(x.astype(np.float64)) for x in (self.data, self.updates)]
+        scale = Call(self.operator, sizes[0], self.indices, sizes[1], self.options).expected(
+            **options
+        )
+        steps = math.sqrt(self.updates.size) if reduction == "mul" else 2
+        return 4 * steps * scale * np.finfo("float64" if dtype == "float64" else "float32").eps
+
 
 def _elements(rng, dtype, reduction, batch, count, size, width):
     indices = destinations(rng, (batch, count, width), size)

@@ -1,29 +1,56 @@
 import importlib
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from unittest import mock
 
 import pytest
+import tvm_ffi
+from tvm import tirx
 
 import tvm_scatter as ts
-from tvm_scatter.arrays import api as array_api
+from tvm_scatter.arrays.api import forget_kernels
+from tvm_scatter.topi import cpu, cuda
 
 # Tests run side by side and with more threads than cores, where waiting threads must sleep.
 os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = "0"
 
 
+@contextmanager
+def schedules_run(backend):
+    """Yield a set, to which kernels built in this block add the name of each schedule they run."""
+    names = set()
+    tvm_ffi.register_global_func("tests.schedule_runs", names.add, override=True)
+
+    def telling(schedule):
+        def emit(kernel, *arguments):
+            kernel.emit(tirx.call_packed("tests.schedule_runs", schedule.name))
+            schedule.emit(kernel, *arguments)
+
+        return emit
+
+    emitters = {each.name: telling(each) for each in backend.SCHEDULES}
+    told = [replace(each, emit=emitters[each.name]) for each in backend.SCHEDULES]
+    forget_kernels()
+    with mock.patch.object(backend, "SCHEDULES", told):
+        yield names
+    forget_kernels()
+
+
 @pytest.fixture
 def scheduled():
-    """`with scheduled(target, schedule) as api`: the array API on NumPy, with a forced schedule."""
+    """`with scheduled(target, schedule) as api`: the array API on NumPy, with a forced schedule.
+
+    That schedule must run in the block, and no other.
+    """
 
     @contextmanager
     def enter(target, schedule):
-        array_api.forget_kernels()
-        with ts.topi.force_schedule(schedule):
-            if target == "llvm":
-                yield ts
-            else:
-                with importlib.import_module("tests.cuda.support").api() as api:
-                    yield api
-        array_api.forget_kernels()
+        on_cpu = target == "llvm"
+        api = nullcontext(ts) if on_cpu else importlib.import_module("tests.cuda.support").api()
+        with schedules_run(cpu if on_cpu else cuda) as ran, ts.topi.force_schedule(schedule):
+            with api as functions:
+                yield functions
+        assert schedule is None or ran == {schedule}
 
     return enter

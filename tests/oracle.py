@@ -1,6 +1,6 @@
 """The contract in plain NumPy: what every interface, target and schedule must return."""
 
-import ml_dtypes  # noqa: F401
+import ml_dtypes
 import numpy as np
 
 _UFUNCS = {"add": np.add, "mean": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -45,33 +45,57 @@ def _scatter(data, coordinates, updates, reduction, include_self, out_of_range):
     return _reduce(data, cells[valid], updates[valid], reduction, include_self)
 
 
+def _elements(indices, axis):
+    coordinates = list(np.indices(indices.shape))
+    coordinates[axis] = indices
+    return coordinates
+
+
+def _tuples(indices, shape, axis):
+    grid = list(np.indices(shape))
+    end = axis + indices.ndim - 1
+    tuples = indices[tuple(grid[axis:end])]
+    return [*grid[:axis], *(tuples[..., i] for i in range(indices.shape[-1])), *grid[end:]]
+
+
 def scatter_elements(
     data, indices, updates, axis=0, reduction="update", include_self=True, out_of_range="raise"
 ):
-    coordinates = list(np.indices(indices.shape))
-    coordinates[axis] = indices
-    return _scatter(data, coordinates, updates, reduction, include_self, out_of_range)
+    return _scatter(data, _elements(indices, axis), updates, reduction, include_self, out_of_range)
 
 
 def scatter_nd(
     data, indices, updates, reduction="update", include_self=True, out_of_range="raise", axis=0
 ):
-    grid = list(np.indices(updates.shape))
-    end = axis + indices.ndim - 1
-    tuples = indices[tuple(grid[axis:end])]
-    addressed = [tuples[..., i] for i in range(indices.shape[-1])]
-    coordinates = [*grid[:axis], *addressed, *grid[end:]]
+    coordinates = _tuples(indices, updates.shape, axis)
     return _scatter(data, coordinates, updates, reduction, include_self, out_of_range)
 
 
-def assert_matches(actual, expected):
-    """Exact, apart from the rounding of float sums and products."""
+def gather(call, data):
+    """The element of `data` that each update of a scatter addresses."""
+    axis = call.options.get("axis", 0)
+    if call.operator == "scatter_elements":
+        return data[tuple(_elements(call.indices, axis))]
+    return data[tuple(_tuples(call.indices, call.updates.shape, axis))]
+
+
+def assert_matches(actual, expected, error=None):
+    """Exact, apart from the rounding of float sums and products.
+
+    Given the `error` that each element may have, only one rounding more is allowed.
+    """
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if not is_float(expected.dtype):
         np.testing.assert_array_equal(actual, expected)
         return
-    tolerance = {"bfloat16": 2**-7, "float16": 2**-10, "float64": 1e-11}.get(
-        actual.dtype.name, 1e-4
-    )
+    dtype = actual.dtype
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+    if error is None:
+        tolerance = {"bfloat16": 2**-7, "float16": 2**-10, "float64": 1e-11}.get(dtype.name, 1e-4)
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+        return
+    limits = ml_dtypes.finfo(dtype)
+    rounding = np.abs(expected) * float(limits.eps) + float(limits.smallest_subnormal)
+    with np.errstate(invalid="ignore"):
+        is_close = np.abs(actual - expected) <= error + rounding * (np.asarray(error) > 0)
+    np.testing.assert_array_equal(np.where(is_close, expected, actual), expected)

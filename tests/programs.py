@@ -77,7 +77,7 @@ ARITHMETIC = [
 ]
 GATHERS = [
     ("E", "{a}[{i}]"),
-    ("E", "{a}[{i} - len({a})]"),
+    ("E", "{a}[{i} - {a}.shape[0]]"),
     ("E", "{a}.index_select(0, {i}) * {e}"),
     ("E", "{a}.gather(0, spread({i}, {e}))"),
     ("E", "{a}.gather(0, mixed({i}, {j}, {e}))"),
@@ -252,7 +252,7 @@ def through_from_pytorch(module, example, dynamic):
         model = ts.compile(ts.from_pytorch(module, infos)[0])
     except Exception:
         with by_pytorch():
-            shapes = [{0: Dim.AUTO}] * len(example) if dynamic else None
+            shapes = [{0: Dim.DYNAMIC}] * len(example) if dynamic else None
             torch.export.export(module, example, dynamic_shapes=shapes).run_decompositions()
         raise
     return model, lambda: torch.from_dlpack(model.state["b"]) if "b" in model.state else module.b

@@ -7,9 +7,12 @@ import random
 import numpy as np
 import pytest
 
+import tvm_scatter as ts
 from tests import cases, oracle
 from tests.cases import OPERATORS, REDUCTIONS, Call
+from tests.conftest import schedules_run
 from tests.threads import with_threads
+from tvm_scatter.topi import cpu
 
 SCHEDULES = [
     (target, name)
@@ -18,7 +21,26 @@ SCHEDULES = [
         each.name for each in importlib.import_module(f"tvm_scatter.topi.{package}").SCHEDULES
     )
 ]
-each_schedule = pytest.mark.parametrize(("target", "schedule"), SCHEDULES)
+#: All but CUDA's `stores`, which only overwrites.
+each_schedule = pytest.mark.parametrize(
+    ("target", "schedule"), [each for each in SCHEDULES if each != ("cuda", "stores")]
+)
+
+
+def _takes(target, schedule, reduction, operator):
+    if (target, schedule) == ("llvm", "grouped"):
+        return operator.name != "elements"  # rows only
+    if schedule in ("stores", "atomic"):
+        return (reduction == "update") == (schedule == "stores")
+    return True
+
+
+def _takes_sizes(target, schedule, operator, batch, count, size, width):
+    if (target, schedule, operator.name) == ("llvm", "grouped", "broadcast_rows"):
+        return count > 0  # an empty index shows no broadcast
+    if (target, schedule) == ("cuda", "tiles") and operator.name in ("window", "pairs"):
+        return batch * size * width < 1000  # all cells share one block's memory
+    return True
 
 
 def _combinations():
@@ -26,9 +48,10 @@ def _combinations():
     shuffle = random.Random(0)
     for (target, schedule), reduction in itertools.product(SCHEDULES, REDUCTIONS):
         share = 15 if cases.FULL else 2 if target == "llvm" else 1
-        operators = itertools.cycle(shuffle.sample(OPERATORS, len(OPERATORS)))
+        taken = [each for each in OPERATORS if _takes(target, schedule, reduction.name, each)]
+        operators = itertools.cycle(shuffle.sample(taken, len(taken)))
         dtypes = itertools.cycle(shuffle.sample(reduction.dtypes, len(reduction.dtypes)))
-        for _ in range(share):
+        for _ in range(share if taken else 0):
             flags = shuffle.random() < 0.5, shuffle.random() < 0.3
             yield target, schedule, reduction, next(operators), next(dtypes), *flags
 
@@ -44,19 +67,24 @@ def test_matches_the_oracle(
     rng = np.random.default_rng(0)
     on_cpu = target == "llvm"
     # On CUDA, only a deterministic update says which duplicate wins.
-    options = {"deterministic": not on_cpu and reduction.name == "update"}
+    any_wins = not on_cpu and reduction.name == "update"
+    options = {"deterministic": any_wins and schedule in ("grouped", "pairwise")}
     with scheduled(target, schedule) as api:
         for sizes in cases.SMALL_SIZES + cases.LARGE_SIZES * on_cpu:
-            call = operator.sample(rng, dtype, reduction.name, *sizes)
+            if not _takes_sizes(target, schedule, operator, *sizes):
+                continue
+            call = operator.sample(rng, dtype, reduction.name, *sizes).with_floats_that_round(rng)
             call.options["include_self"] = include_self
-            expected, original = call.expected(), call.data.copy()
+            if any_wins and not options["deterministic"]:
+                call.with_equal_duplicates()
+            expected, error, original = call.expected(), call.rounding_error(), call.data.copy()
 
             def run(call=call, original=original):
                 call.data = original.copy()
                 return call.on(api, out=call.data if in_place else None, **options)
 
             for threads in (1, 2, 7) if on_cpu else (1,):
-                oracle.assert_matches(with_threads(threads, run), expected)
+                oracle.assert_matches(with_threads(threads, run), expected, error)
                 assert in_place or call.data.tobytes() == original.tobytes()
 
 
@@ -103,13 +131,22 @@ def test_unreached_cells_keep_their_bits(
     oracle.assert_matches(result[1], call.expected()[1])
 
 
-@each_schedule
-@pytest.mark.parametrize("operator", [OPERATORS[0], OPERATORS[3]], ids=str)
-def test_bad_indices(scheduled, target, schedule, operator):
+@pytest.mark.parametrize(
+    ("target", "schedule", "operator", "reduction"),
+    [
+        (*pair, operator, "update" if pair[1] == "stores" else "add")
+        for pair, operator in itertools.product(SCHEDULES, [OPERATORS[0], OPERATORS[3]])
+        if pair[1] == "stores" or _takes(*pair, "add", operator)
+    ],
+    ids=str,
+)
+def test_bad_indices(scheduled, target, schedule, operator, reduction):
     rng = np.random.default_rng(1)
     sizes = (1, 20_000 if target == "llvm" else 30, 50, 3)
-    call = operator.sample(rng, "float32", "add", *sizes)
+    call = operator.sample(rng, "float32", reduction, *sizes)
     call.indices = call.indices.astype(np.int64)
+    if reduction == "update":  # so that any duplicate may win
+        call.updates[...] = 9
     original = call.data.copy()
     with scheduled(target, schedule) as api:
         for bad in (50, -51, 2**40, -(2**63), 2**32 + 1):
@@ -186,3 +223,14 @@ def _plain_name(call):
 def test_error_inputs(scheduled, call, error, message):
     with scheduled("llvm", None) as api, pytest.raises(error, match=message):
         call.on(api)
+
+
+def test_a_forced_schedule_holds_only_in_its_block():
+    call = _one_group("add", 1.0, [2.0])
+    with schedules_run(cpu) as ran:
+        for forced, expected in [("sparse", "sparse"), (None, "serial"), ("tiles", "tiles")]:
+            with ts.topi.force_schedule(forced):
+                call.on(ts)
+            assert (ran.pop(), ran) == (expected, set())
+    with pytest.raises(ValueError, match=r"atomic, .*; got 'no_such'"):
+        ts.topi.force_schedule("no_such").__enter__()

@@ -4,11 +4,15 @@ import itertools
 
 import numpy as np
 import pytest
-from tvm import relax
+import tvm
+from tvm import relax, te, tirx
 
 import tvm_scatter as ts
 from tests import cases, oracle
 from tests.graphs import module, size
+from tvm_scatter.target import parse_target
+from tvm_scatter.topi import dense
+from tvm_scatter.topi.kernel import constant
 
 R = relax.op
 
@@ -89,3 +93,72 @@ def test_exp_is_accurate_over_its_whole_range():
     result = ts.compile(module(R.exp, x=x))(x)
     np.testing.assert_allclose(result, exact, rtol=2e-7, atol=2e-45)
     assert result[-2:].tolist() == [0, 1]
+
+
+def _random_stages(rng, dtype):
+    """Two inputs, and a chain of maps, moves and reductions with any start, on small integers."""
+    extents = [int(rng.choice([1, 2, 7, 33, 64])) for _ in range(3)]
+    sizes = [size(f"n{i}") if rng.random() < 0.4 else n for i, n in enumerate(extents)]
+    inputs = [te.placeholder(sizes, dtype), te.placeholder(sizes[::-1], dtype)]
+    pool = [inputs[0], te.compute(sizes, lambda i, j, k: inputs[1][k, j, i])]
+    folds = [
+        lambda a, b: a + b,
+        lambda a, b: te.max(a, b),
+        lambda a, b: te.min(b, a),
+        lambda a, b: a - b,
+    ]
+
+    def read(x, at):
+        return x(*(0 if constant(n) == 1 else i for i, n in zip(at, x.shape, strict=True)))
+
+    def random_stage(a, b):
+        axis, fold, start = int(rng.integers(3)), folds[rng.integers(4)], int(rng.integers(-3, 4))
+        kind = rng.integers(4)
+        reduced = sorted({axis, int(rng.integers(3))} if kind == 3 else {axis})
+        points = {n: te.reduce_axis((0, sizes[n])) for n in reduced}
+
+        def shifted(*at):
+            moved = [i - int(n == axis) for n, i in enumerate(at)]
+            return tirx.if_then_else(moved[axis] >= 0, read(a, moved), tirx.const(start, dtype))
+
+        def total(*at):
+            at = [points.get(n, i) for n, i in enumerate(at)]
+            term = read(a, at) * te.min(te.max(read(b, at), -1), 1)
+            return te.comm_reducer(fold, lambda t: tirx.const(start, t))(term, [*points.values()])
+
+        if kind < 2:
+            return te.compute(sizes, shifted if kind else lambda *i: fold(read(a, i), read(b, i)))
+        return te.compute([1 if n in reduced else x for n, x in enumerate(sizes)], total)
+
+    for _ in range(rng.integers(1, 5)):
+        pool.append(stage := random_stage(pool[-1], pool[rng.integers(len(pool))]))
+    shape = [constant(n) or extents[i] for i, n in enumerate(stage.shape)]
+    return te.create_prim_func([*inputs, stage], "int64"), extents, shape
+
+
+@pytest.mark.parametrize("seed", range(1000 if cases.FULL else 40))
+def test_matches_the_unscheduled_build(seed):
+    rng = np.random.default_rng(seed)
+    dtype = str(rng.choice(["float64", "int64", "int32"]))
+    function, extents, shape = _random_stages(rng, dtype)
+    arrays = [
+        tvm.runtime.tensor(rng.integers(-3, 4, each).astype(dtype))
+        for each in (extents, extents[::-1])
+    ]
+    results = [tvm.runtime.empty(shape, dtype) for _ in range(2)]
+    with parse_target("llvm") as target:
+        for each, result in zip((function, dense.schedule(function)), results, strict=True):
+            tvm.compile(each, target)(*arrays, result)
+    np.testing.assert_array_equal(results[1].numpy(), results[0].numpy())
+
+
+def test_a_sum_counts_its_start_once():
+    def from_one(x):
+        k = te.reduce_axis((0, 64))
+        add = te.comm_reducer(lambda a, b: a + b, lambda dtype: tirx.const(1, dtype))
+        return te.compute([1], lambda i: add(x[i, k], axis=k))
+
+    x = np.ones((1, 64), "float32")
+    assert ts.compile(module(lambda x: relax.BlockBuilder.current().emit_te(from_one, x), x=x))(
+        x
+    ) == [65]

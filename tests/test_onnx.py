@@ -22,7 +22,7 @@ from tests.onnx_graphs import (
     rows_add_inputs,
 )
 
-SCATTER_CASES = node_cases("scatter", "scatterelements", "scatternd", "tensorscatter")
+SCATTER_CASES = [case for case in node_cases() if "Scatter" in case.model.graph.node[0].op_type]
 NAN = float("nan")
 
 
@@ -158,7 +158,7 @@ def test_an_identity_seed_becomes_include_self_false(seed, scatters, expected):
         seeded = ScatterElements(data, at, seed)
         out = ScatterElements <reduction = "add"> (seeded, at, new)
     }}""")
-    assert sum("scatter" in name for name in operators(ts.from_onnx(proto)[0])) == scatters
+    assert len(build(proto).report) == scatters
     result = build(proto)(np.float32([NAN, 7]), np.int64([0, 0]), np.float32([2, 3]))
     assert result.tolist() == expected
 
@@ -215,11 +215,11 @@ def test_unsupported_operators_are_listed_together():
         a = Det(x)
         b = mine.Relu(a)
         out = If(b) <
-            then_branch = t () => (float[2] y) { y = Bernoulli(x) },
+            then_branch = t () => (float[2] y) { y = Multinomial(x) },
             else_branch = e () => (float[2] y) { y = Det(x) }
         >
     }""")
-    with pytest.raises(NotImplementedError, match=r"operators: Bernoulli, Det, mine\.Relu$"):
+    with pytest.raises(NotImplementedError, match=r"operators: Det, Multinomial, mine\.Relu$"):
         ts.from_onnx(proto)
 
 

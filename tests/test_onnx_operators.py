@@ -1,63 +1,15 @@
-"""The operators around a scatter: ONNX's own node tests, and graphs with symbolic sizes."""
+"""The operators around a scatter, in graphs with symbolic sizes."""
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 
 import tvm_scatter as ts
-from tests.onnx_graphs import as_array, assert_outputs, build, check_case, node_cases, parse, share
-
-MODULES = """compress concat constant constantofshape cumsum expand flatten gather gatherelements
-    gathernd gemm if_ matmul max maxpool maxunpool min nonzero pow rangeop reshape shape size slice
-    split squeeze sum tile topk transpose unique unsqueeze where"""
-# Operands that must be constants, by position.
-SETTINGS = {"CumSum": [1], "Range": [2], "Slice": [3, 4], "Squeeze": [1], "Unsqueeze": [1]}
-
-
-def applies(case):
-    node = case.model.graph.node[0]
-    is_tvms = node.op_type == "MaxPool" and len(node.output) == 1
-    has_tensors = all(value.type.HasField("tensor_type") for value in case.model.graph.output)
-    has_strings = any(as_array(value).dtype == object for value in case.data_sets[0][0])
-    return has_tensors and not has_strings and not is_tvms
-
-
-def variant(case, form):
-    """With static sizes and run-time operands, or with dynamic sizes and constant operands."""
-    model = onnx.ModelProto()
-    model.CopyFrom(case.model)
-    settings = SETTINGS.get(model.graph.node[0].op_type, [])
-    constants = [name for at, name in enumerate(model.graph.node[0].input) if at in settings]
-    for position, (value, given) in enumerate(
-        zip(model.graph.input, case.data_sets[0][0], strict=True)
-    ):
-        array = as_array(given)
-        is_operand = array.dtype.kind == "i" and (position or len(model.graph.input) == 1)
-        if value.name in constants or (form == "dynamic" and is_operand):
-            model.graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
-        elif form == "dynamic" and "unique" not in case.name:  # slices need a static size
-            for dim in value.type.tensor_type.shape.dim[:1]:
-                dim.Clear()
-    return model
-
-
-CASES = [
-    pytest.param(case, form, id=f"{case.name}-{form}")
-    for case in node_cases(*MODULES.split())
-    if applies(case)
-    for form in ("static", "dynamic")
-]
-
-
-@pytest.mark.parametrize(("case", "form"), share(CASES, 40))
-def test_onnx_node_case(case, form):
-    check_case(case, variant(case, form))
-
-
-def floats(*shape):
-    return np.random.default_rng(sum(shape)).standard_normal(shape, "float32")
-
+from tests.onnx_graphs import (
+    assert_matches_onnxruntime,
+    build,
+    floats,
+    parse,
+)
 
 # Each graph, with the inputs to try on it.
 GRAPHS = {
@@ -168,12 +120,7 @@ GRAPHS = {
 
 @pytest.mark.parametrize("name", GRAPHS)
 def test_graph_matches_onnxruntime(name):
-    text, samples = GRAPHS[name]
-    proto = parse(text)
-    model, session = build(proto), onnxruntime.InferenceSession(proto.SerializeToString())
-    for arrays in samples:
-        inputs = {value.name: array for value, array in zip(proto.graph.input, arrays, strict=True)}
-        assert_outputs(model(*arrays), session.run(None, inputs))
+    assert_matches_onnxruntime(*GRAPHS[name])
 
 
 def test_a_size_stays_the_same_symbol():
@@ -187,7 +134,9 @@ def test_a_size_stays_the_same_symbol():
     )
     main = module["main"]
     rows, *rest = main.body.body.ty.shape.values
-    assert str(rows) == str(main.params[0].ty.shape[0] + main.params[1].ty.shape[0])
+    values = {each.var: each.value for each in main.body.blocks[0].bindings}
+    (both,) = (var for var in values if var.name == "both" and "concat" in str(values[var]))
+    assert rows.same_as(both.ty.shape[0])
     assert [int(size) for size in rest] == [3, 2]
 
 

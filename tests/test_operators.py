@@ -141,3 +141,46 @@ def test_literal_operands(dtype, reduction):
     for result, (base, value) in zip(results, pairs, strict=True):
         data, updates = np.full((4, 5), base), np.full((3, 5), value)
         oracle.assert_matches(result, oracle.scatter_nd(data, indices, updates, reduction))
+
+
+@pytest.mark.parametrize("operator", [cases.OPERATORS[n] for n in (1, 2, 3, 4)], ids=str)
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_gather_reads_what_its_scatter_updates(operator, plain):
+    call = operator.sample(np.random.default_rng(0), "float32", "update", 2, 9, 5, 3)
+    gather = getattr(ts.op, call.operator.replace("scatter", "gather"))
+    indices, axis = call.indices.copy(), call.options.get("axis", 0)
+    mod = module(lambda d, i: gather(d, i, axis=axis), d=call.data, i=indices)
+    if plain:
+        main = relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu())["main"]
+        result = main(*map(tvm.runtime.tensor, (call.data, indices))).numpy()
+    else:
+        result = ts.compile(mod)(call.data, indices)
+    np.testing.assert_array_equal(result, oracle.gather(call, call.data))
+
+
+STOCK_GATHERS = {
+    "gather_nd": (R.gather_nd, [[1, -1], [0, 0]], [5, 0]),
+    "batched gather_nd": (lambda x, i: R.gather_nd(x, i, 1), [[-1], [1]], [2, 4]),
+    "gather_elements": (lambda x, i: R.gather_elements(x, i, 0), [[1, -2]], [[3, 1]]),
+    "take": (lambda x, i: R.take(x, i, 0), [-1], [[3, 4, 5]]),
+    "index_tensor": (lambda x, i: R.index_tensor(x, [i, i]), [-1, 0], [5, 0]),
+}
+
+
+@pytest.mark.parametrize("name", STOCK_GATHERS)
+def test_stock_gathers_are_checked(name):
+    gather, indices, expected = STOCK_GATHERS[name]
+    x, indices = np.arange(6).reshape(2, 3), np.array(indices)
+    model = ts.compile(module(gather, x=x, i=indices))
+    assert model(x, indices).tolist() == expected
+    for bad in (3, 2**40, -4):
+        with pytest.raises(IndexError, match=f"index {bad} "):
+            model(x, np.full_like(indices, bad))
+
+
+def test_a_gather_checks_its_symbolic_sizes():
+    shapes = {name: ((size(f"{name}0"), size(f"{name}1")), "int64") for name in "di"}
+    with pytest.raises(ValueError, match="no larger than data"):
+        ts.compile(module(ts.op.gather_elements, **shapes))(
+            *(np.zeros((1, n), int) for n in (2, 3))
+        )

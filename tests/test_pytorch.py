@@ -121,7 +121,7 @@ def test_mask_that_disagrees_with_its_values():
     put = compiled(lambda x, mask, v: x.index_put((mask,), v), numbered(3), MASK3, numbered(2))
     fill = compiled(lambda x, mask, v: x.masked_scatter(mask, v), numbered(3), MASK3, numbered(2))
     inputs = numbered(3), torch.ones(3, dtype=torch.bool), numbered(2)
-    with pytest.raises(ValueError, match="expected a size of 3, got 2"):
+    with pytest.raises(ValueError, match=r"cannot broadcast \(2\) to the expected shape \(3\)"):
         put(*inputs)
     with pytest.raises(IndexError):
         fill(*inputs)
@@ -269,7 +269,7 @@ def test_pooling_indices_with_padding_and_ties():
 def test_integer_division_by_zero():
     model = compiled(lambda a, b: a // b, I3, I3)
     torch.testing.assert_close(model(I3, tensor([-3, 1, 3])), tensor([-1, 0, -1]))
-    with pytest.raises(ValueError, match="division by zero"):
+    with pytest.raises(ZeroDivisionError, match="division by zero"):
         model(I3, I3)
 
 
@@ -358,8 +358,8 @@ def test_refusals(tmp_path):
 
 
 def test_unsupported_operators_are_listed_together():
-    with pytest.raises(NotImplementedError, match=r"operators: digamma, lgamma$"):
-        ts.from_pytorch(module_of(lambda x: x.lgamma().digamma().lgamma())(), numbered(2))
+    with pytest.raises(NotImplementedError, match=r"operators: digamma, i0$"):
+        ts.from_pytorch(module_of(lambda x: x.i0().digamma().i0())(), numbered(2))
 
 
 def test_custom_converters():

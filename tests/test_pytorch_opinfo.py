@@ -5,6 +5,7 @@ A seeded share runs by default, and every sample with TVM_SCATTER_FULL=1.
 
 import math
 import random
+import re
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 import tvm_scatter as ts
 from tests.cases import FULL
+from tests.onnx_graphs import share
 from tvm_scatter.frontends.tensors.selection import WIDEST_UNIQUE_SLICE
 
 DTYPES = [torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.bool]
@@ -44,16 +46,15 @@ def within_limits(info, sample):
         others = list(sample.input.shape or [1])
         del others[dim]
         return math.prod(others) <= WIDEST_UNIQUE_SLICE and (dim >= 0 or info.name == "unique")
-    divisor_override = "avg_pool" in info.name and any(sample.args[5:])
-    return not divisor_override and not sample.kwargs.get("max_norm")
+    return not sample.kwargs.get("max_norm")
 
 
-def samples(info, dtype, share):
-    """`share` seeded samples, or all of them."""
+def samples(info, dtype, count):
+    """`count` seeded samples, or all of them."""
     torch.manual_seed(0)
     every = [each for each in info.sample_inputs("cpu", dtype) if within_limits(info, each)]
     random.Random(f"{info.full_name} {dtype}").shuffle(every)
-    return every[:share]
+    return every[:count]
 
 
 class Call(torch.nn.Module):
@@ -131,3 +132,33 @@ def test_scatter_in_place(info):
 def test_neighbour(info):
     for sample in samples(info, torch.float32, 10 if FULL else 1):
         check(info.op, sample, torch.float32)
+
+
+ASIDE = re.compile(r"linalg|fft|special|sparse|signal|.*empty")  # `empty` has no values to compare
+#: What PyTorch itself cannot export with tensors for arguments.
+UNEXPORTABLE = {
+    *("allclose", "combinations", "corrcoef", "cov", "equal", "narrow"),
+    *(f"nn.functional.{name}" for name in ("ctc_loss", "gaussian_nll_loss", "one_hot")),
+}
+KNOWN_REFUSALS = re.compile(
+    r"rand|bernoulli|cauchy|dropout|exponential|geometric|multinomial|normal|rrelu|uniform"
+    r"|complex|sparse|linalg|cholesky|geqrf|lu_unpack|ormqr|triangular|gamma|erfinv|i0"
+    r"|_aa|backward|chunked|grid_sampler_3d|hash|histogram|resize"
+)
+EVERY_OPERATOR = [
+    (info, dtype)
+    for info in op_db
+    if not ASIDE.match(info.name) and info.name not in UNEXPORTABLE and "jiterator" not in info.name
+    for dtype in [each for each in DTYPES if each in info.dtypes][:1]
+]
+
+
+@pytest.mark.parametrize(("info", "dtype"), share(EVERY_OPERATOR, 80), ids=name_of)
+def test_any_operator_is_right_or_refused(info, dtype):
+    def is_trivial(sample):
+        return not torch.is_tensor(sample.input) or sample.input.numel() < 2
+
+    try:
+        check(info.op, min(samples(info, dtype, None), key=is_trivial), dtype)
+    except NotImplementedError as refusal:
+        assert KNOWN_REFUSALS.search(str(refusal))

@@ -53,7 +53,7 @@ def test_gradients_stay_with_pytorch(built):
 def test_unsupported_operators_stay_with_pytorch(built):
     def function(x, index):
         x.index_add_(0, index, x[:2].exp())
-        spectrum = torch.fft.rfft(x.lgamma()).abs()
+        spectrum = torch.fft.rfft(x.i0()).abs()
         return spectrum.index_fill(0, index, x.shape[0]), x
 
     run = with_backend(function, dynamic=True)

@@ -20,6 +20,7 @@ def _raise_value_error(template: str, *values: int) -> None:
     raise ValueError(template.format(*values))
 
 
+@tvm_ffi.register_error
 class DivisionByZero(ZeroDivisionError, ValueError):
     """An integer divisor is 0. Like every failed check of a model's values, it is a ValueError."""
 

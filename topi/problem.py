@@ -35,6 +35,8 @@ class Coordinate:
         value = bind(index(self.raw), "index")
         if self.wraps:
             value = kernel.let(choose(value < 0, value + self.extent, value), "wrapped")
+        if constant(self.extent) == 0:  # TVM aborts on a branch on `unsigned < 0`
+            return value, all_of(False)
         # One unsigned test does for two. But the simplifier thinks that a cast keeps a value,
         # and would drop the test wherever it can prove an upper bound.
         if constant(self.raw) is None and (constant(self.extent) or 0) < 2**31:

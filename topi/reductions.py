@@ -13,9 +13,9 @@ from .numbers import (
     FLOAT_TYPES,
     HALF_TYPES,
     INTEGER_TYPES,
-    wrapped_to,
     bits_type,
     dtype_of,
+    wrapped_to,
 )
 
 Combine = Callable[[Expr, Expr], Expr]
@@ -33,7 +33,9 @@ def wrapping(operation: Combine) -> Combine:
         # so `0u - x` would be 0. Narrow integers cannot overflow in 64 bits. Those of 64 bits do
         # so only at the ends of the signed range, where the instructions wrap.
         wide = "uint64" if dtype_of(total) == "uint32" and operation is operator.mul else "int64"
-        return wrapped_to(operation(wrapped_to(total, wide), wrapped_to(value, wide)), dtype_of(total))
+        return wrapped_to(
+            operation(wrapped_to(total, wide), wrapped_to(value, wide)), dtype_of(total)
+        )
 
     return combine
 

@@ -44,7 +44,9 @@ def emit_best(
     Every schedule that might be picked at run time is emitted, once. The last is the default.
     `threads` is the number of threads, if the rules depend on it.
     """
-    forced = [(each.supports(scatter), each) for each in schedules if each.name == forced_schedule.get()]
+    forced = [
+        (each.supports(scatter), each) for each in schedules if each.name == forced_schedule.get()
+    ]
     ruled = [
         (all_of(each.supports(scatter), each.suits(scatter, context)), each)
         for each in schedules[:-1]

@@ -14,7 +14,7 @@ def defining_schema(op_type: str, opset: int) -> Any:
     """The operator's schema, if it has a function body."""
     if not onnx.defs.has(op_type, opset):
         return None
-    schema = onnx.defs.get_schema(op_type, opset)
+    schema: Any = onnx.defs.get_schema(op_type, opset)
     return schema if schema.has_function or schema.has_context_dependent_function else None
 
 

@@ -34,7 +34,7 @@ class Importer:
         params = {} if freeze_params else _weights(graph)
         declared = {**inputs, **{name: (x.shape, x.dtype.name) for name, x in params.items()}}
         with T.new_graph() as builder:
-            values = {name: _UNKNOWN for name in declared}
+            values = dict.fromkeys(declared, _UNKNOWN)
             for name, (shape, dtype) in declared.items():
                 with self.refusals.converting("input", name):
                     values[name] = builder.parameter(shape, dtype)
@@ -148,7 +148,7 @@ def _key(proto: onnx.NodeProto) -> str:
 def _custom(function: Callable[..., Any], node: Node) -> tuple[T.Tensor, ...]:
     result = function([x and T.value_of(x) for x in node.inputs], node.attributes)
     if not isinstance(result, list | tuple):
-        result = T.current().builder.emit(result)
+        result = T.current().named(result)
         is_tuple = isinstance(result.ty, relax.TupleType)
         result = [result[i] for i in range(len(result.ty.fields))] if is_tuple else [result]
     return tuple(map(T.current().adopt, result))

@@ -9,7 +9,7 @@ import tvm
 from torch.export import ExportedProgram
 
 from . import loading
-from .internals import true_size_ranges
+from .internals import Branch, branches_on_sizes
 from .program import import_program
 
 __all__ = ["from_pytorch"]
@@ -40,8 +40,8 @@ def from_pytorch(
         warnings.simplefilter("ignore", FutureWarning)
         if isinstance(model, str | os.PathLike):
             model = loading.load(model)
-        if isinstance(model, ExportedProgram):
-            return import_program(model, infos, custom_convert_map), {}
-        with true_size_ranges():
-            model, infos = loading.export(model, input_infos, infos)
-            return import_program(model, infos, custom_convert_map, exact_ranges=True), {}
+        branches: list[Branch] = []
+        if not isinstance(model, ExportedProgram):
+            with branches_on_sizes() as branches:
+                model, infos = loading.export(model, input_infos, infos)
+        return import_program(model, infos, custom_convert_map, branches), {}

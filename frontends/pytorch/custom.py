@@ -37,7 +37,7 @@ def _to_relax(value: Any) -> Any:
 
 def _from_relax(value: Any) -> Any:
     if isinstance(value, relax.Expr) and not isinstance(value, relax.Tuple):
-        value = T.current().builder.emit(value)
+        value = T.current().named(value)
         if not isinstance(value.ty, relax.TupleType):
             return T.current().adopt(value)
         value = [value[i] for i in range(len(value.ty.fields))]

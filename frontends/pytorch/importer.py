@@ -14,7 +14,7 @@ from .converters import CONVERTERS, Call, name_of
 from .custom import convert_custom, custom_key
 from .examples import dtype_of, elements_of
 from .internals import schema_of, tree_leaves
-from .numbers import SYMBOLIC, Numbers, formula_of
+from .numbers import SYMBOLIC, Numbers, divisors_in, formula_of
 
 _ASSERT = torch.ops.aten._assert_scalar.default
 _ITEM = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
@@ -70,9 +70,9 @@ class Importer:
                 numbers.learn(size, given[formula_of(size)])
         parameters = []
         for node, example in examples.items():
-            shape = [given[formula_of(size)] for size in getattr(example, "shape", ())]
+            own_shape = [given[formula_of(size)] for size in getattr(example, "shape", ())]
             try:
-                parameters.append(T.current().parameter(shape, dtype_of(example)))
+                parameters.append(T.current().parameter(own_shape, dtype_of(example)))
             except NotImplementedError as error:
                 raise UnsupportedType(f"input {node.name!r}: {error}") from None
         for node, parameter in zip(nodes, parameters, strict=True):
@@ -88,8 +88,10 @@ class Importer:
             for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
                 if node.op == "call_function" and not self._is_known(node):
                     self.refusals.add(name_of(node.target), node.name)
-        for guard in (each for each in guards if not self.numbers.unknown(each)):
-            self._require(guard)
+        guards = [each for each in dict.fromkeys(guards) if not self.numbers.unknown(each)]
+        divisors = divisors_in(guards)
+        for guard in guards:
+            self._require(guard, divisors)
         self._convert_nodes(module)
         self.refusals.check()
         return [*map(self._as_tensor, outputs)]
@@ -97,12 +99,14 @@ class Importer:
     def _is_known(self, node: fx.Node) -> bool:
         return has_converter(node) or custom_key(node.target, self._custom) is not None
 
-    def _require(self, guard: sympy.Basic) -> None:
+    def _require(self, guard: sympy.Basic, divisors: Sequence[sympy.Basic]) -> None:
         symbols = sorted(guard.free_symbols, key=str)
         found = ", ".join(f"{symbol} is {{}}" for symbol in symbols)
         problem = f"the model was exported for input sizes with {guard}, but {found}"
         T.current().label = "inputs"
-        T.require(self.numbers.holds(guard), problem, *map(self.numbers.translate, symbols))
+        T.require(
+            self.numbers.holds(guard, divisors), problem, *map(self.numbers.translate, symbols)
+        )
 
     def _convert_nodes(self, module: fx.GraphModule) -> None:
         for node in module.graph.nodes:
@@ -141,7 +145,7 @@ class Importer:
     def _convert(self, node: fx.Node) -> Any:
         if key := custom_key(node.target, self._custom):
             return convert_custom(self._custom[key], key, node, self)
-        if node.target is _ASSERT and self._is_moot(node.args[0]):
+        if node.target is _ASSERT and self._is_about_layout(node.args[0]):
             return None
         arguments = self.arguments(node)
         if node.target is operator.getitem:
@@ -153,10 +157,9 @@ class Importer:
             return T.full(call.shape, 0, call.dtype)
         return CONVERTERS[name_of(node.target)](call, *arguments)
 
-    def _is_moot(self, condition: Any) -> bool:
+    def _is_about_layout(self, condition: Any) -> bool:
         """The only symbols that stay unknown are strides and offsets, which Relax lacks."""
-        value = condition.meta["val"] if isinstance(condition, fx.Node) else condition
-        return bool(self.numbers.unknown(value) or formula_of(value).free_symbols & self.numbers.misjudged)
+        return isinstance(condition, fx.Node) and bool(self.numbers.unknown(condition.meta["val"]))
 
     def _call(self, module: fx.GraphModule, operands: Sequence[Any]) -> list[Tensor]:
         with self.numbers.local():

@@ -1,9 +1,12 @@
 """Every use of a private name of PyTorch. tests/test_workarounds.py says when one can go."""
 
 import copy
+import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -13,7 +16,6 @@ from torch._prims_common import is_contiguous_or_false as is_surely_contiguous
 from torch._subclasses.fake_tensor import unset_fake_temporarily as real_tensors
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx.experimental import _config as shape_config
 from torch.utils._pytree import tree_leaves
 
 __all__ = ["get_decompositions", "is_surely_contiguous", "real_tensors", "tree_leaves"]
@@ -28,9 +30,47 @@ def all_decompositions() -> Mapping[Any, Callable[..., Any]]:
     return decomposition_table
 
 
-def true_size_ranges() -> AbstractContextManager[Any]:
-    """Tracing in here does not take sizes to be 2 or more, and records what it does assume."""
-    return shape_config.patch(backed_size_oblivious=True)
+#: A comparison by its name in `operator`, or "bool" for a test of truth; its operands; its outcome.
+Branch = tuple[str, tuple[Any, ...], bool]
+
+
+@contextmanager
+def branches_on_sizes() -> Iterator[list[Branch]]:
+    """Yield a list of the questions about sizes that code outside PyTorch gets an answer to.
+
+    Export takes sizes to be 2 or more, and keeps no record of a branch that this decides. Even with
+    `backed_size_oblivious`, it still takes them to be positive.
+    """
+    branches: list[Branch] = []
+    thread = threading.get_ident()
+
+    def recording(name: str, ask: Callable[..., Any]) -> Callable[..., Any]:
+        def method(*operands: Any) -> Any:
+            answer = ask(*operands)
+            caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+            known = answer.node.expr if isinstance(answer, torch.SymBool) else answer
+            if threading.get_ident() == thread and caller != "torch" and known in (True, False):
+                branches.append((name, operands, bool(known)))
+            return answer
+
+        return method
+
+    questions = [(torch.SymInt, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "bool")]
+    with ExitStack() as restore:
+        for kind, name in (*questions, (torch.SymBool, "bool")):
+            method = recording(name, getattr(kind, f"__{name}__"))
+            restore.enter_context(mock.patch.object(kind, f"__{name}__", method))
+        yield branches
+
+
+def export(model: torch.nn.Module, *arguments: Any, **options: Any) -> ExportedProgram:
+    try:
+        return torch.export.export(model, *arguments, **options)
+    except torch._dynamo.exc.UserError as error:
+        if error.error_type is not torch._dynamo.exc.UserErrorType.CONSTRAINT_VIOLATION:
+            raise
+        hint = "the model fixes a size that is given as dynamic, as `len(x)` does"
+        raise ValueError(f"{hint}: {error}") from error
 
 
 def export_script(model: Any, args: tuple[Any, ...]) -> ExportedProgram:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import Dim, ExportedProgram
 
+from .internals import export as export_module
 from .internals import export_script, load_script
 
 # The size traced for a dynamic dimension. PyTorch would specialize on 0 or 1.
@@ -109,7 +110,7 @@ def export(
     for example, info in zip(args, infos or (), strict=False):
         sizes[example] = [Dim.DYNAMIC if size < 0 else Dim.STATIC for size in info.shape]
     keywords = dict(zip(by_name[count:], args[count:], strict=False))
-    return torch.export.export(model, args[:count], keywords, dynamic_shapes=sizes), infos
+    return export_module(model, args[:count], keywords, dynamic_shapes=sizes), infos
 
 
 def _argument_names(model: Any) -> list[str]:

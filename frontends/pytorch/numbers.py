@@ -7,7 +7,7 @@ import contextlib
 import functools
 import operator
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import sympy
@@ -93,13 +93,18 @@ def formula_of(value: Any) -> sympy.Basic:
     return sympy.sympify(value.node.expr if isinstance(value, SYMBOLIC) else value)
 
 
+def divisors_in(guards: Iterable[sympy.Basic]) -> list[sympy.Basic]:
+    """The computed sizes that `guards` divide by, such as the length of a chunk."""
+    parts = (part for guard in guards for part in sympy.preorder_traversal(guard))
+    divisors = (part.args[1] for part in parts if type(part).__name__ in _DIVISIONS)
+    return list(dict.fromkeys(each for each in divisors if not each.is_Atom))
+
+
 class Numbers:
     """What each of PyTorch's symbols stands for in the function being built."""
 
     def __init__(self) -> None:
         self._values: ChainMap[Any, Any] = ChainMap()
-        #: Symbols about which export asserts what need not hold.
-        self.misjudged: set[sympy.Symbol] = set()
 
     def unknown(self, value: Any) -> set[sympy.Symbol]:
         return {symbol for symbol in formula_of(value).free_symbols if symbol not in self._values}
@@ -148,13 +153,12 @@ class Numbers:
             raise NotImplementedError(f"cannot recover {unknown} from the size {formula}")
         self._values[symbol] = (actual - self._translate(offset)) // self._translate(slope)
 
-    def holds(self, guard: sympy.Basic) -> Size:
-        """A guard that divides by an empty size was derived for others, and says nothing there."""
-        parts = (x for x in sympy.preorder_traversal(guard) if type(x).__name__ in _DIVISIONS)
-        divisors = [self._translate(each.args[1]) for each in parts]
-        if 0 in divisors:
+    def holds(self, guard: sympy.Basic, divisors: Iterable[sympy.Basic]) -> Size:
+        """A guard on a size that some guard divides by says nothing where that size is 0."""
+        named = [self._translate(each) for each in divisors if guard.has(each)]
+        if 0 in named:
             return 1
-        is_moot = (sizes.equal(each, 0) for each in divisors if _is_whole(each))
+        is_moot = (sizes.equal(each, 0) for each in named if _is_whole(each))
         return functools.reduce(sizes.either, is_moot, self._translate(guard))
 
     def _translate(self, formula: sympy.Basic) -> Any:

@@ -14,8 +14,9 @@ from .. import tensors as T
 from .decompositions import decompositions
 from .examples import elements_of, owner_of
 from .importer import Importer
-from .internals import constants_as_buffers, guards_of
+from .internals import Branch, constants_as_buffers, guards_of
 from .loading import InputInfo
+from .numbers import SYMBOLIC, formula_of
 
 _MUTATIONS = (
     OutputKind.USER_INPUT_MUTATION,
@@ -28,10 +29,10 @@ def import_program(
     program: ExportedProgram,
     infos: Sequence[InputInfo] | None,
     custom_convert_map: Mapping[str, Callable[..., Any]] | None,
-    exact_ranges: bool = False,
+    branches: Sequence[Branch] = (),
 ) -> tvm.IRModule:
-    """With `exact_ranges`, tracing did not take for granted that sizes are 2 or more."""
-    assumptions = list(_assumptions(program, exact_ranges))
+    """`branches` are those that the model took on sizes while it was traced."""
+    assumptions = list(_assumptions(program, branches))
     program = constants_as_buffers(program).run_decompositions(decompositions(custom_convert_map))
     with T.new_graph():
         return _convert(program, infos, Importer(custom_convert_map), assumptions)
@@ -111,19 +112,29 @@ def _described_inputs(
     return described
 
 
-def _assumptions(program: ExportedProgram, exact_ranges: bool) -> Iterator[sympy.Basic]:
+def _assumptions(program: ExportedProgram, branches: Sequence[Branch]) -> Iterator[sympy.Basic]:
     """What tracing took for granted about the sizes of the inputs.
 
-    Without `exact_ranges` it supposed that no size is 0 or 1. As in PyTorch, they are accepted.
+    It also supposes that no size is 0 or 1. PyTorch's own operators are right for those all the
+    same, but a branch in the model may not be.
     """
     for size, bounds in program.range_constraints.items():
-        if bounds.is_int and bounds.lower > (0 if exact_ranges else 2):
+        if bounds.is_int and bounds.lower > 2:
             yield sympy.Ge(size, bounds.lower, evaluate=False)
         if bounds.is_int and bounds.upper.is_Integer:
             yield sympy.Le(size, bounds.upper, evaluate=False)
 
+    for name, operands, outcome in branches:
+        if all(isinstance(each, (int, *SYMBOLIC)) for each in operands):
+            question, *other = map(formula_of, operands)
+            if not isinstance(operands[0], torch.SymBool):
+                question = sympy.Rel(
+                    question, *other or [0], name.replace("bool", "ne"), evaluate=False
+                )
+            yield question if outcome else ~question
+
     specs = _placeholders(program)
     examples = [node.meta.get("val") for spec, node in specs if spec.kind == InputKind.USER_INPUT]
     for guard in guards_of(program, examples):
-        if exact_ranges or not (isinstance(guard, sympy.Ne) and guard.rhs in (0, 1)):
+        if not (isinstance(guard, sympy.Ne) and guard.rhs in (0, 1)):
             yield guard

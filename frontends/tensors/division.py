@@ -1,5 +1,6 @@
 """Quotients, remainders and powers. An integer divisor of 0 raises ZeroDivisionError."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +46,7 @@ floor_divide = Division("floor_divide", scalars.floor_divide, np.floor_divide, s
 fmod = Division("fmod", scalars.fmod, np.fmod, lambda a, b: a - sizes.truncdiv(a, b) * b)
 remainder = Division("remainder", scalars.remainder, np.remainder, sizes.mod)
 
-_CHEAP_POWERS = {
+_CHEAP_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     0.5: ew.sqrt,
     -0.5: ew.rsqrt,
     -1: ew.reciprocal,
@@ -72,11 +73,18 @@ def power(base: Operand, exponent: Operand) -> Tensor:
         is_odd = scalars.like(exponent, 0) < (exponent & scalars.like(exponent, 1))
         return scalars.multiply(result, tirx.Select(is_odd, square, scalars.like(square, 1)))
 
-    def square_and_multiply(_: Tensor, result: Tensor, square: Tensor, rest: Tensor) -> list[Tensor]:
-        result, rest = ew.pointwise("power", base.dtype, step, result, square, rest), ew.shift_right(rest, 1)
+    def square_and_multiply(
+        _: Tensor, result: Tensor, square: Tensor, rest: Tensor
+    ) -> list[Tensor]:
+        result, rest = (
+            ew.pointwise("power", base.dtype, step, result, square, rest),
+            ew.shift_right(rest, 1),
+        )
         return [any_of(rest), result, ew.square(square), rest]
 
     is_negative = ew.less(exponent, 0)
     survives = ew.logical_or(ew.logical_not(is_negative), ew.equal(ew.absolute(base), 1))
     bits = ew.where(is_negative, ew.bitwise_and(exponent, 1), exponent)
-    return repeat([constant(True), ew.cast(survives, base.dtype), base, bits], square_and_multiply)[1]
+    return repeat([constant(True), ew.cast(survives, base.dtype), base, bits], square_and_multiply)[
+        1
+    ]

@@ -56,9 +56,8 @@ class Scope:
 
 
 def _floor_division(a: Expr, b: Expr) -> Expr:
-    # Dividing by 0, or the least integer by -1, would end the process.
-    safe = tirx.Select(tirx.any(tirx.EQ(b, index(0)), tirx.EQ(b, index(-1))), index(1), b)
-    return tirx.floordiv(tirx.Select(b < 0, -a, a), tirx.max(safe, -safe))
+    # TVM computes every size as early as it can, so no check protects a division from a 0.
+    return tirx.floordiv(tirx.Select(b < 0, -a, a), tirx.max(tirx.max(b, -b), 1))
 
 
 def _fits(*extents: Expr) -> Expr:
@@ -191,7 +190,7 @@ class Graph:
             raise NotImplementedError(f"the size {atom} is used outside the branch that finds it")
         is_short = _nested_atoms(atom, MOST_NESTED_ATOMS) <= MOST_NESTED_ATOMS
         operands = [(self._formula if is_short else self.symbol)(x) for x in atom.operands]
-        if atom.kind in ("floordiv", "mod") and sizes.bounds(atom.operands[1])[0] > 0:
+        if atom.kind in ("floordiv", "mod") and sizes.is_static(atom.operands[1]):
             return (tirx.floordiv if atom.kind == "floordiv" else tirx.floormod)(*operands)
         return _FUNCTIONS[atom.kind](*operands)
 
@@ -289,7 +288,8 @@ class Graph:
         results: Sequence[relax.Expr],
         attrs: Mapping[str, Any] | None = None,
     ) -> tvm.IRModule:
-        result = self.builder.emit(results[0] if len(results) == 1 else relax.Tuple(results))
+        result = results[0] if len(results) == 1 else relax.Tuple(results)
+        result = result if isinstance(result, relax.Var) else self.builder.emit(result)
         body = relax.SeqExpr([self.main_scope.close()], result)
         main = relax.Function(list(parameters), body, result.ty)
         self.builder.add_func(main.with_attrs({"global_symbol": "main", **(attrs or {})}), "main")

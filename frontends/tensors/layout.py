@@ -25,11 +25,12 @@ def remap(name: str, x: Tensor, shape: Shape, source: Callable[..., Any], *numbe
 
     `source` must work on NumPy's integers as on TIR's, because known elements move at import.
     """
-    if x.known is not None and sizes.is_static(*shape, *numbers) and 0 not in shape:
-        if is_small(shape) or sizes.at_most(sizes.product(shape), x.size) == 1:
-            extents = [sizes.static(size, "") for size in shape]
-            moved = x.known[tuple(source(np.indices(extents, sparse=True), *numbers))]
-            return constant(np.broadcast_to(np.asarray(moved, x.known.dtype), extents), x.dtype)
+    is_fixed = sizes.is_static(*shape, *x.shape, *numbers) and 0 not in shape
+    grows = not is_small(shape) and sizes.at_most(sizes.product(shape), x.size) != 1
+    if x.known is not None and is_fixed and not grows:
+        extents = [sizes.static(size, "") for size in shape]
+        moved = x.known[tuple(source(np.indices(extents, sparse=True), *numbers))]
+        return constant(np.broadcast_to(np.asarray(moved, x.known.dtype), extents), x.dtype)
     return compute(name, shape, x.dtype, lambda at, x, n: x(*source(at, *n)), x, numbers)
 
 
@@ -144,9 +145,8 @@ def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
     if x.shape == tuple(shape):
         return x
     steps = broadcast_steps(x.shape, shape)
-    if [size for size in shape if size != 1] == [size for size in x.shape if size != 1]:
-        if x.shape == tuple(shape[len(shape) - x.ndim :]):
-            return reshape(x, shape)
+    if list(shape) == [*[1] * (len(shape) - x.ndim), *x.shape]:
+        return reshape(x, shape)
     if not sizes.is_static(*steps) or (x.known is not None and is_small(shape)) or x.is_empty:
         return remap("stretch", x, shape, stepped, *steps)
     own = zip(steps, shape[len(shape) - x.ndim :], strict=True)

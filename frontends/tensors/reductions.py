@@ -175,7 +175,9 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
     below = ew.subtract(ew.widen(x), extreme(ew.widen(x), True, [axis], keep=True))
     peaks = total(ew.cast(ew.equal(below, 0), below.dtype), [axis], keep=True)
     others = total(ew.where(ew.less_equal(0, below), 0, ew.exp(below)), [axis], keep=True)
-    return ew.cast(ew.subtract(below, ew.MATH["log1p"](ew.add(others, ew.subtract(peaks, 1)))), x.dtype)
+    return ew.cast(
+        ew.subtract(below, ew.MATH["log1p"](ew.add(others, ew.subtract(peaks, 1)))), x.dtype
+    )
 
 
 def running_totals(x: Tensor, axis: int, multiply: bool = False) -> Tensor:

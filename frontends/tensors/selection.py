@@ -62,7 +62,7 @@ def unravel(flat: Tensor, shape: Shape) -> list[Tensor]:
 
 
 def nonzero(x: Tensor, axis: int = 1) -> Tensor:
-    """Coordinates of the elements that are not zero: `[count, rank]`, or with `axis=0` transposed."""
+    """Where elements are not zero: `[count, rank]`, or with `axis=0` its transpose."""
     flat = flat_nonzero(x)
     if x.ndim == 0:
         return full([*flat.shape, 0] if axis else [0, *flat.shape], 0, "int64")

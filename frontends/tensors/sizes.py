@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import weakref
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -151,7 +152,7 @@ def static(size: Size, what: str) -> int:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(lambda a, b: a * b, sizes, 1)
+    return functools.reduce(operator.mul, sizes, 1)
 
 
 def total(sizes: Iterable[Size]) -> Size:
@@ -241,7 +242,7 @@ def _interval(size: Size, floors: Mapping[Size, int]) -> Bounds:
 
 
 def bounds(size: Size) -> Bounds:
-    return _interval(size, _floors.get(None) or {})
+    return _interval(size, _floors.get(ChainMap()))
 
 
 def never_negative(size: Size, depth: int = PROOF_DEPTH) -> bool:

@@ -53,13 +53,23 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
 def _without_bfloat16(body: tirx.Stmt, temporaries: list[Any]) -> tuple[tirx.Stmt, list[Any]]:
     """Temporaries of that type become float32, since TVM cannot allocate them."""
     narrow = [each for each in temporaries if Array(each).dtype == "bfloat16"]
-    wide = {each: tirx.decl_buffer(each.ty.shape, "float32", each.name, layout=None) for each in narrow}
+    wide = {
+        each: tirx.decl_buffer(each.ty.shape, "float32", each.name, layout=None) for each in narrow
+    }
 
     def load(node: Expr) -> Expr:
-        return tirx.BufferLoad(wide[node.source], node.indices).astype("bfloat16") if node.source in wide else node
+        return (
+            tirx.BufferLoad(wide[node.source], node.indices).astype("bfloat16")
+            if node.source in wide
+            else node
+        )
 
     def store(node: tirx.BufferStore) -> tirx.Stmt:
-        return tirx.BufferStore(wide[node.buffer], node.value.astype("float32"), node.indices) if node.buffer in wide else node
+        return (
+            tirx.BufferStore(wide[node.buffer], node.value.astype("float32"), node.indices)
+            if node.buffer in wide
+            else node
+        )
 
     if wide:
         body = tvm_ffi.structural_map(body, [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store)])

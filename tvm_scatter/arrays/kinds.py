@@ -65,9 +65,8 @@ def intersect(first: Any, second: Any) -> bool:
     if not overlap(*(span for span, _ in layouts)):
         return False
     # NumPy compares addresses only, so these views may be of a GPU's memory.
-    return np.shares_memory(
-        *(np.asarray(SimpleNamespace(__array_interface__=view())) for _, view in layouts)
-    )
+    one, other = (np.asarray(SimpleNamespace(__array_interface__=view())) for _, view in layouts)
+    return np.shares_memory(one, other)
 
 
 def _footprint(address: int, shape: Any, strides: Any, item_bytes: int) -> Footprint:

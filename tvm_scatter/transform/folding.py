@@ -46,7 +46,7 @@ class _Folder:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.results: dict[relax.Var, relax.Expr] = {}
-        #: Fills and broadcasts of constants, computed only if a reader is. With the bytes behind them.
+        #: Fills and broadcasts, computed only if a reader is, with the stored bytes behind them.
         self.deferred: dict[relax.Var, float] = {}
 
     def fold(self, variable: relax.Var, call: relax.Call) -> relax.Expr | None:

@@ -8,7 +8,7 @@ import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import tvm
@@ -52,9 +52,10 @@ class _Group:
 
 def FuseKernels(fuse: bool = True) -> tvm.transform.Pass:
     """Run it after LegalizeOps has left the reshapes alone: those that stay become views."""
+    storage_of = lru_cache(1)(Storage)
 
     def rule_for(graph: Graph, builder: relax.BlockBuilder) -> Rule:
-        groups = _Partition(graph).groups if fuse else {}
+        groups = _Partition(graph, storage_of(graph.uses)).groups if fuse else {}
 
         def merge(variable: relax.Var, call: relax.Call) -> relax.Expr | None:
             group = groups.get(variable)
@@ -116,7 +117,7 @@ def _keeps_axes(reshape: relax.Call) -> bool:
 class _Partition:
     """From the last binding to the first, each joins the group that has all its readers."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, storage: Storage) -> None:
         self.graph, self.positions = graph, graph.uses.positions
         self.groups: dict[relax.Var, _Group] = {}
         self._traits: dict[relax.Var, _Traits] = {}
@@ -124,10 +125,9 @@ class _Partition:
         self._aligned: set[relax.Var] = set()
         self._of_kernel = cache(lambda callee: _traits_of(graph.mod[callee]))
         self._overwrites: dict[relax.Expr, list[int]] = defaultdict(list)
-        writers = [variable for variable, _ in graph.calls(IN_PLACE)]
-        self._storage = Storage(graph.uses) if writers else None
-        for variable in writers if self._storage else ():
-            self._overwrites[self._storage.owner(variable)].append(self.positions[variable])
+        self._storage = storage
+        for variable, _ in graph.calls(IN_PLACE):
+            self._overwrites[storage.owner(variable)].append(self.positions[variable])
         for variable, value in reversed(graph.values.items()):
             self._place(variable, value)
         for group in set(self.groups.values()):
@@ -173,7 +173,7 @@ class _Partition:
             return False
         if kind is _Kind.PRODUCT and (group.reduces or not is_aligned):
             return False
-        for tensor in tensors_in(self.graph.values[variable]) if self._storage else ():
+        for tensor in tensors_in(self.graph.values[variable]):
             writes = self._overwrites.get(self._storage.owner(tensor), [])
             if len({bisect.bisect(writes, self.positions[x]) for x in (variable, group.root)}) > 1:
                 return False

@@ -25,7 +25,7 @@ def SplitGathers() -> tvm.transform.Pass:
 
 
 def split(builder: relax.BlockBuilder, call: relax.Call, graph: Graph | None = None) -> relax.Expr:
-    graph = graph or Graph(Uses(tvm.IRModule()))
+    graph = graph or Graph.empty()
     geometry, (data, indices) = op.geometry_of(call), call.args
     shape, index_shape, result = map(op.extents, (data, indices, call))
     for each in undecided(geometry.requirements(shape, index_shape, result)):

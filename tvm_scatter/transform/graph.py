@@ -8,7 +8,7 @@ import tvm
 from tvm import relax
 
 from .. import op
-from ..topi.kernel import Expr, constant, find_all
+from ..topi.kernel import Expr, constant
 from ..tvm_internals import open_block
 from .failures import blaming
 
@@ -42,17 +42,15 @@ def tensors_in(expr: relax.Expr) -> list[relax.Expr]:
 class Uses:
     """The bindings of a whole function, in order, and the readers of each value."""
 
-    def __init__(self, mod: tvm.IRModule, function: relax.Function | None = None) -> None:
+    def __init__(self, mod: tvm.IRModule, function: relax.Function) -> None:
         self.mod, self.function = mod, function
-        self.blocks = [] if function is None else list(function.body.blocks)
         self.values: dict[relax.Var, relax.Expr] = {
-            binding.var: binding.value for block in self.blocks for binding in block.bindings
+            binding.var: binding.value for block in function.body.blocks for binding in block.bindings
         }
         self.positions = {variable: number for number, variable in enumerate(self.values)}
         #: None stands for the function's result.
         self.readers: dict[relax.Expr, list[relax.Var | None]] = defaultdict(list)
-        results = [] if function is None else [(None, function.body.body)]
-        for variable, value in [*self.values.items(), *results]:
+        for variable, value in [*self.values.items(), (None, function.body.body)]:
             for tensor in tensors_in(value):
                 self.readers[tensor].append(variable)
 
@@ -69,6 +67,11 @@ class Graph:
             for each in bindings
             if isinstance(each, relax.VarBinding) and each.var in uses.values
         }
+
+    @staticmethod
+    def empty() -> "Graph":
+        """For a call of which nothing else is known."""
+        return Graph(Uses(tvm.IRModule(), relax.Function([], relax.Tuple([]), relax.TupleType([]))))
 
     def users(self, expr: relax.Expr) -> list[relax.Var | None]:
         """None stands for a reader outside this block."""
@@ -147,9 +150,9 @@ def rewriting_pass(
     def run(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         rewriter = _Rewriter(mod, rule_for)
         for global_var, function in relax_functions(mod):
-            if not operators or any(
-                each.name in operators for each in find_all(function, tvm.ir.Op)
-            ):
+            values = [each.value for block in function.body.blocks for each in block.bindings]
+            may_call = (op.name_of(x) in operators or isinstance(x, relax.If) for x in values)
+            if not operators or any(may_call):
                 rewritten = relax.analysis.remove_all_unused(rewriter.rewrite(function))
                 rewriter.builder_.update_func(global_var, rewritten)
         return rewriter.builder_.get()

@@ -83,7 +83,7 @@ def lowering(
 
 def _lower_alone(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """The kernel for one call, knowing nothing of its neighbours."""
-    producers = Producers(Graph(Uses(tvm.IRModule())), fuse=False)
+    producers = Producers(Graph.empty(), fuse=False)
     return _Lowering(builder, producers, Options(), []).lower(None, call)
 
 

@@ -1,6 +1,7 @@
 """Which memory each value uses. Everything that overwrites, moves or returns a tensor asks here."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import lru_cache, partial
 from typing import Any
 
 import tvm
@@ -86,8 +87,8 @@ class Storage:
     ) -> list[relax.Var] | None:
         """If `writer` may overwrite `tensor`: the others that read its memory, all before it.
 
-        Unless `in_order`, TVM's own passes may follow, which move reads, fold constants, turn
-        copies into views and let functions return their arguments. Then there may be no others.
+        Unless `in_order`, TVM's own passes may follow, which move reads, fold constants and let
+        functions return their arguments. Then there may be no others.
         """
         readers: list[relax.Var] = []
         through = writer
@@ -110,7 +111,7 @@ class Storage:
                     return None
             value = self.uses.values.get(tensor)
             source = self.viewed(tensor)
-            if source is None and not in_order:
+            if source is None:
                 source = self._copied(value)
             if source is None:
                 break
@@ -136,7 +137,7 @@ class Storage:
         return fields.count(item.index) > 1 or self.viewed(item.tuple_value) is not None
 
     def _copied(self, value: relax.Expr) -> relax.Expr | None:
-        """The input of a kernel that TVM would turn into a view of it."""
+        """The input of a kernel that only copies it, and which TVM's passes would make a view."""
         kernel = None if op.name_of(value) in op.SCATTERS else kernel_of(self.uses.mod, value)
         if kernel is None or not isinstance(kernel[0].body, s_tir.SBlockRealize):
             return None
@@ -209,7 +210,7 @@ def SeparateStorage(
     def run(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         functions = [each for _, each in relax_functions(mod)]
         if any(map(overwritten_by, functions)):
-            mod = rewriting_pass("OwnArguments", _own_arguments)(mod)
+            mod = rewriting_pass("OwnArguments", partial(_own_arguments, lru_cache(1)(_storage_in_loops)))(mod)
         builder = relax.BlockBuilder(mod)
         for name, function in relax_functions(mod):
             if not function.attrs.get(_FORWARDS):
@@ -219,10 +220,13 @@ def SeparateStorage(
     return tvm.transform.module_pass(run, opt_level=0, name="SeparateStorage")
 
 
-def _own_arguments(graph: Graph, builder: relax.BlockBuilder) -> Rule:
+def _storage_in_loops(uses: Uses) -> Storage:
+    return Storage(uses, [uses.function.params[i] for i in overwritten_by(uses.function)])
+
+
+def _own_arguments(storage_of: Callable[[Uses], Storage], graph: Graph, builder: relax.BlockBuilder) -> Rule:
     """A loop gets copies of its first values, unless nothing else needs them."""
-    function = graph.uses.function
-    storage = Storage(graph.uses, [function.params[i] for i in overwritten_by(function)])
+    function, storage = graph.uses.function, storage_of(graph.uses)
 
     def copy_arguments(variable: relax.Var, call: relax.Call) -> relax.Expr | None:
         if not isinstance(call.op, tvm.ir.GlobalVar) or function.attrs.get(_FORWARDS):

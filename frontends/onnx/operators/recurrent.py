@@ -30,7 +30,8 @@ def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[Activation]:
     """Those that take an alpha or a beta consume the lists in order."""
-    supplies, result = (iter(alphas), iter(betas)), []
+    supplies = iter(alphas), iter(betas)
+    result: list[Callable[..., Tensor]] = []
     for name in names:
         if name.lower() not in _ACTIVATIONS:
             raise NotImplementedError(f"the activation {name} is not supported")

@@ -7,7 +7,7 @@ from ... import tensors as T
 from ...tensors import Tensor
 from ..node import Node
 from .arithmetic import of_floats
-from .registry import Setting, converts, table
+from .registry import Setting, converts, only, table
 
 
 def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -29,7 +29,7 @@ def lp_norm(x: Tensor, p: int, total: Callable[[Tensor], Tensor]) -> Tensor:
     return T.cast(T.power(total(T.power(T.absolute(T.widen(x)), p)), 1 / p), x.dtype)
 
 
-for _name, _reduce in {
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "Sum": T.total,
     "Prod": T.product,
     "Mean": T.mean,
@@ -40,8 +40,8 @@ for _name, _reduce in {
     "SumSquare": _sum_of_squares,
     "LogSum": lambda x, *where: of_floats(T.log)(T.total(T.widen(x), *where)),
     "LogSumExp": T.log_sum_exp,
-}.items():
-    converts(f"Reduce{_name}")(_reduction(_reduce))
+}
+table({f"Reduce{name}": _reduction(each) for name, each in _REDUCTIONS.items()})
 
 
 def _arg_extreme(largest: bool) -> Callable[..., Tensor]:
@@ -52,7 +52,7 @@ def _arg_extreme(largest: bool) -> Callable[..., Tensor]:
 
 def _cumulative(multiply: bool) -> Callable[..., Tensor]:
     def convert(x: Tensor, axis: Setting, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-        (along,) = axis or ()
+        along = only(axis)
         flipped = [along] * reverse
         return T.flip(T.cumulative(T.flip(x, *flipped), along, multiply, bool(exclusive)), *flipped)
 

@@ -24,6 +24,12 @@ _OBSOLETE = {"consumed_inputs", "broadcast"}
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def only(setting: Setting) -> Any:
+    if setting is None or len(setting) != 1:
+        raise ValueError(f"expected one number; got {setting}")
+    return setting[0]
+
+
 @dataclass(frozen=True)
 class Converter:
     function: Callable[..., Any]

@@ -1,7 +1,7 @@
 """Operators that read an image between its pixels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from tvm import te, tirx
@@ -114,7 +114,7 @@ _Transformation = Literal[
 def _sources(
     kind: str, size: Size, count: Size, scale: Tensor, length: Tensor, region: Sequence[Tensor]
 ) -> Tensor:
-    """Where along an axis of `size` each of `count` results lies. `length` is `count`, unrounded."""
+    """Where on an axis of `size` each of `count` results lies. `length` is `count` unrounded."""
     i, last = T.arange(count, dtype="float32"), T.as_tensor(size - 1, "float32")
     is_single = T.as_tensor(sizes.at_most(count, 1), "bool")
     shifted = T.divide(T.add(i, 0.5), scale)
@@ -138,7 +138,7 @@ def _sources(
     return T.where(is_single, 0, centres) if kind == "pytorch_half_pixel" else centres
 
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda x: T.ceil(T.subtract(x, 0.5)),
     "round_prefer_ceil": lambda x: T.floor(T.add(x, 0.5)),
     "floor": T.floor,

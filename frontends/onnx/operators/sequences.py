@@ -4,7 +4,7 @@ from typing import Any
 
 from ... import tensors as T
 from ...tensors import Tensor, sizes
-from .registry import Setting, converts, table
+from .registry import Setting, converts, only, table
 
 table(
     {
@@ -29,8 +29,7 @@ def optional_element(value: Any) -> Any:
 
 @converts("SequenceAt")
 def sequence_at(parts: list[Tensor], position: Setting) -> Tensor:
-    (place,) = position or ()
-    return parts[place]
+    return parts[only(position)]
 
 
 @converts("SequenceInsert")

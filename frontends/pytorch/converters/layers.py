@@ -34,7 +34,10 @@ def addmm(g: Call, bias: Tensor, a: Tensor, b: Tensor, beta: Operand, alpha: Ope
 
 @converts("addbmm")
 def addbmm(g: Call, bias: Tensor, a: Tensor, b: Tensor, beta: Operand, alpha: Operand) -> Tensor:
-    rows, columns = T.flatten(T.move_axis(a, 0, 1), 1), T.reshape(b, [b.shape[0] * b.shape[1], b.shape[2]])
+    rows, columns = (
+        T.flatten(T.move_axis(a, 0, 1), 1),
+        T.reshape(b, [b.shape[0] * b.shape[1], b.shape[2]]),
+    )
     return addmm(g, bias, rows, columns, beta, alpha)
 
 
@@ -45,7 +48,9 @@ def trilinear(g: Call, *arguments: Any) -> Tensor:
     rank = operands[0].ndim + len(lacking[0])
 
     def letters(without: Sequence[int]) -> str:
-        return "".join(chr(ord("a") + a) for a in range(rank) if a not in [n % rank for n in without])
+        return "".join(
+            chr(ord("a") + a) for a in range(rank) if a not in [n % rank for n in without]
+        )
 
     return T.einsum(f"{','.join(map(letters, lacking))}->{letters(summed)}", operands)
 
@@ -63,7 +68,9 @@ def distances(g: Call, a: Tensor, b: Tensor, p: float, _mode: Any = None) -> Ten
 @converts("_pdist_forward")
 def pairwise_distances(g: Call, x: Tensor, p: float) -> Tensor:
     places = T.arange(x.shape[0])
-    return T.pick(T.flatten(distances(g, x, x, p)), T.flat_nonzero(T.less(T.unsqueeze(places, 1), places)))
+    return T.pick(
+        T.flatten(distances(g, x, x, p)), T.flat_nonzero(T.less(T.unsqueeze(places, 1), places))
+    )
 
 
 def _slides(
@@ -80,7 +87,7 @@ def _slides(
         return listed * (rank // len(listed))
 
     columns = map(per_axis, (kernel, strides or kernel, dilation, padding, padding))
-    return [Slide(*row, overhangs=ceil) for row in zip(*columns, strict=True)]
+    return [replace(Slide(*row), overhangs=ceil) for row in zip(*columns, strict=True)]
 
 
 @converts("convolution")
@@ -130,7 +137,7 @@ def _average_pool(rank: int) -> Converter:
 def _adaptive_windows(
     x: Tensor, counts: Sequence[Size]
 ) -> list[tuple[int, Tensor, Tensor, Tensor]]:
-    """For each pooled axis: the positions in each window, whether they belong to it, and how many do."""
+    """Each pooled axis, the positions in its windows, whether they belong, and how many do."""
     windows = []
     for axis, count in enumerate(counts, x.ndim - len(counts)):
         size, parts = x.shape[axis], sizes.maximum(count, 1)

@@ -60,7 +60,9 @@ _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
     "fmax": _ignoring_nan(T.maximum),
     "fmin": _ignoring_nan(T.minimum),
     "gcd": _greatest_common_divisor,
-    "lcm": lambda a, b: T.absolute(T.multiply(T.divide(a, T.maximum(_greatest_common_divisor(a, b), 1)), b)),
+    "lcm": lambda a, b: T.absolute(
+        T.multiply(T.divide(a, T.maximum(_greatest_common_divisor(a, b), 1)), b)
+    ),
     "ldexp.Tensor": lambda x, exponent: T.multiply(x, T.MATH["exp2"](exponent)),
     "logaddexp": T.log_add_exp,
     "maximum": T.maximum,

@@ -95,7 +95,6 @@ table(
         "cumprod": _cumulative(True),
         "cummax": _running_extreme(True),
         "cummin": _running_extreme(False),
-        "var.correction": lambda g, *arguments: var_mean(g, *arguments)[0],
     }
 )
 
@@ -106,6 +105,9 @@ def var_mean(
 ) -> list[Tensor]:
     _, centre, spread = T.centred(x, _axes(x, dims), 1 if correction is None else correction)
     return [T.reshape(spread, g.shape), T.reshape(centre, g.shape)]
+
+
+converts("var.correction")(lambda g, *arguments: var_mean(g, *arguments)[0])
 
 
 @converts("logcumsumexp", "_logcumsumexp")

@@ -20,8 +20,12 @@ table(
         "select.int": lambda g, x, dim, index: T.select(x, dim, index),
         "split_with_sizes": lambda g, x, lengths, dim: T.split(x, dim, lengths),
         "diagonal": lambda g, x, offset, *dims: T.diagonal(x, offset, *dims),
-        "narrow_copy": lambda g, x, dim, first, count: T.narrow(x, dim, sizes.wrapped(first, x.shape[dim]), count),
-        "unbind_copy.int": lambda g, x, dim: [T.select(x, dim, n) for n in range(len(g.node.meta["val"]))],
+        "narrow_copy": lambda g, x, dim, first, count: T.narrow(
+            x, dim, sizes.wrapped(first, x.shape[dim]), count
+        ),
+        "unbind_copy.int": lambda g, x, dim: [
+            T.select(x, dim, n) for n in range(len(g.node.meta["val"]))
+        ],
         "repeat": lambda g, x, repeats: T.tile(x, repeats),
         "flip": lambda g, x, dims: T.flip(x, *dims) if x.ndim else x,
     }
