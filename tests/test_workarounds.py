@@ -11,7 +11,7 @@ import torch
 import tvm
 from tvm import relax, te, tirx
 
-from tests.graphs import module, size
+from tests.graphs import emit, module, size
 from tests.models import module_of
 
 ROOT = Path(__file__).parent.parent
@@ -74,24 +74,20 @@ def test_a_symbol_gives_way_to_its_formula():
     assert "zeros(R.shape([n + 1])" in mod.script()
 
 
-def test_fusion_fails_on_a_symbol_outside_shapes():
-    """transform/fusion.py"""
-    n = size("n")
+def test_fusion_fails_on_a_size_from_the_data():
+    """transform/fusion.py, and `Graph.read` in frontends/tensors/graph.py"""
+    builder, first, last = relax.BlockBuilder.current, size("first"), size("last")
 
     def body(x):
-        counted = relax.BlockBuilder.current().emit_te(
-            lambda n: te.compute([tirx.max(n - 1, 0)], lambda i: i + n), n
-        )
-        return R.astype(counted, "float32")
+        builder().match_cast(emit(R.tensor_to_shape(x)), relax.ShapeType([first, last]))
+        shape = relax.ShapeExpr([tirx.max(last - first, 0)])
+        return R.astype(builder().emit_te(lambda n: te.compute(n, lambda i: i), shape), "float32")
 
-    passes = [
-        relax.transform.LegalizeOps(),
-        relax.transform.AnnotateTIROpPattern(),
-        relax.transform.FuseOps(),
-        relax.transform.FuseTIR(),
-    ]
-    with pytest.raises(RuntimeError):
-        tvm.transform.Sequential(passes)(module(body, x=((n,), "float32")))
+    names = "DecomposeOpsForInference LegalizeOps AnnotateTIROpPattern FuseOps FuseTIR"
+    passes = [getattr(relax.transform, name)() for name in names.split()]
+    passes.insert(1, relax.transform.CanonicalizeBindings())
+    with pytest.raises(RuntimeError, match="VarRemapGet"):
+        tvm.transform.Sequential(passes)(module(body, x=((2,), "int64")))
 
 
 @pytest.mark.parametrize("oblivious", [False, True])

@@ -21,7 +21,7 @@ def negated(condition: Expr) -> Expr:
     return condition ^ tirx.const(True)
 
 
-def equal(a: Expr, b: Expr) -> Expr:
+def equal(a: Expr, b: Expr) -> tirx.Expr:
     return (a <= b) & (b <= a) if _is_float(a) else tirx.EQ(a, b)
 
 
@@ -40,11 +40,11 @@ def _hiding_zero(factor: Expr) -> Expr:
     return unfolded(literal) if getattr(literal, "value", None) == 0 else factor
 
 
-def _scaling(node: Expr) -> Expr:
+def _scaling(node: tirx.Expr) -> Expr:
     return type(node)(_hiding_zero(node.a), _hiding_zero(node.b)) if _is_float(node) else node
 
 
-def _difference(node: Expr) -> Expr:
+def _difference(node: tirx.Expr) -> Expr:
     if not _is_float(node):
         return node
     flip = tirx.const(-1, dtype_of(node))  # twice, which only the last compiler undoes

@@ -9,7 +9,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-Expr = Any  # a TIR expression, or a Python number where one is as good
+from .expr import Expr as Expr
+
 Buffer = Any
 
 #: On the host, TVM puts small "global" arrays on the stack, and "local" ones on the heap.
@@ -17,7 +18,7 @@ _HOST_STACK = "global"
 _FLOORS = tirx.FloorDiv, tirx.FloorMod
 
 
-def index(value: Expr) -> Expr:
+def index(value: tirx.Expr) -> tirx.Expr:
     """`value` as an int64 expression. All positions are 64 bits wide."""
     return tirx.const(value, "int64") if isinstance(value, int) else value.astype("int64")
 
@@ -29,7 +30,7 @@ def constant(value: Expr) -> int | None:
     return int(value.value) if isinstance(value, tirx.IntImm) else None
 
 
-def product(extents: Sequence[Expr]) -> Expr:
+def product(extents: Sequence[Expr]) -> tirx.Expr:
     return reduce(lambda left, right: left * right, extents, index(1))
 
 
@@ -37,15 +38,15 @@ def ceil_div(total: Expr, part: Expr) -> Expr:
     return tirx.truncdiv(total + part - 1, part)
 
 
-def all_of(*conditions: Expr) -> Expr:
+def all_of(*conditions: Expr) -> tirx.Expr:
     return tirx.all(*(_condition(each) for each in (True, *conditions)))
 
 
-def any_of(*conditions: Expr) -> Expr:
+def any_of(*conditions: Expr) -> tirx.Expr:
     return tirx.any(*(_condition(each) for each in (False, *conditions)))
 
 
-def _condition(value: Expr) -> Expr:
+def _condition(value: Expr) -> tirx.Expr:
     return tirx.const(value, "bool") if isinstance(value, bool) else value
 
 
@@ -54,7 +55,7 @@ def same(left: Expr, right: Expr) -> bool:
     return bool(tvm.sym.Analyzer().can_prove_equal(index(left), index(right)))
 
 
-def choose(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
+def choose(condition: Expr, if_true: Expr, if_false: Expr) -> tirx.Expr:
     """A select that folds when its condition is known. Both sides must be safe to evaluate."""
     if_true, if_false = (index(x) if isinstance(x, int) else x for x in (if_true, if_false))
     known = constant(condition)
@@ -63,12 +64,12 @@ def choose(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
     return if_true if known else if_false
 
 
-def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
+def clamp(value: Expr, low: Expr, high: Expr) -> tirx.Expr:
     """`value` within [low, high]; `low` wins if the range is empty."""
     return tirx.max(tirx.min(index(value), index(high)), index(low))
 
 
-def mentions(expression: Expr, variable: Expr) -> bool:
+def mentions(expression: Expr | Sequence[Expr], variable: tirx.Expr) -> bool:
     return any(variable.same_as(each) for each in find_all(expression, tirx.Var))
 
 
@@ -79,11 +80,11 @@ def find_all(root: Any, kind: type | tuple[type, ...]) -> list[Any]:
     return found
 
 
-def unconditional_loads(expression: Expr) -> list[Expr]:
+def unconditional_loads(expression: Expr | Sequence[Expr]) -> list[tirx.Expr]:
     """The loads that `expression` always makes. A conditional one may have no valid address."""
     loads: list[Expr] = []
 
-    def visit(node: Expr) -> tvm_ffi.WalkResult | None:
+    def visit(node: tirx.Expr) -> tvm_ffi.WalkResult | None:
         if isinstance(node, tvm.ir.TensorLoad):
             loads.append(node)
         elif getattr(node.op, "name", "").endswith("if_then_else"):
@@ -115,14 +116,14 @@ class Array:
         # Flattening turns this into `position` itself, with no division to simplify away.
         return [index(0)] * (self._rank - 1) + [index(position)] if self._rank else []
 
-    def __getitem__(self, position: Expr) -> Expr:
+    def __getitem__(self, position: Expr) -> tirx.Expr:
         return tirx.BufferLoad(self.buffer, self.indices(position))
 
     @property
-    def pointer(self) -> Expr:
+    def pointer(self) -> tirx.Expr:
         return tirx.buffer_data(self.buffer)
 
-    def address(self, position: Expr = 0) -> Expr:
+    def address(self, position: Expr = 0) -> tirx.Expr:
         return tirx.address_of(self[position])
 
 
@@ -149,7 +150,7 @@ class Kernel:
         body = _sequence(self._scopes.pop())
         self.emit(wrap(body))
 
-    def let(self, value: Expr, name: str = "value") -> Expr:
+    def let(self, value: tirx.Expr, name: str = "value") -> tirx.Expr:
         """Evaluate `value` here, once."""
         # TVM loses a binding when it gives up on vectorizing the statement that uses it.
         if self._in_vector or isinstance(value, int | tirx.IntImm | tirx.FloatImm | tirx.Var):
@@ -161,7 +162,7 @@ class Kernel:
         self.emit(tirx.Bind(variable, value))
         return variable
 
-    def pin(self, value: Expr, name: str = "size") -> Expr:
+    def pin(self, value: Expr, name: str = "size") -> tirx.Expr:
         """Like `let`, but hidden from TVM's simplifier, which inlines index arithmetic."""
         if constant(value) is not None:
             return index(value)
@@ -187,14 +188,14 @@ class Kernel:
         self.emit(tirx.DeclBuffer(buffer, data=pointer))
         return Array(buffer)
 
-    def variable(self, initial: Expr, name: str = "state") -> Array:
+    def variable(self, initial: tirx.Expr, name: str = "state") -> Array:
         """A mutable scalar, at position 0 of the result."""
         initial = index(initial) if isinstance(initial, int) else initial
         cell = self.allocate(1, str(initial.ty.dtype), name)
         self.store(cell, 0, initial)
         return cell
 
-    def store(self, array: Array, position: Expr, value: Expr) -> None:
+    def store(self, array: Array, position: Expr, value: tirx.Expr) -> None:
         value = tirx.const(value, array.dtype) if isinstance(value, int) else value
         self.emit(
             tirx.BufferStore(array.buffer, value.astype(array.dtype), array.indices(position))
@@ -244,7 +245,7 @@ def ceil_log2(kernel: Kernel, value: Expr) -> Expr:
     return kernel.let(exponent[0], "log2")
 
 
-def _by_truncation(division: Expr) -> Expr:
+def _by_truncation(division: tirx.Expr) -> Expr:
     """TVM lowers a floor division by a symbol to a binding, on which it fails within an index."""
     a, b = division.a, division.b
     if constant(b) is not None or not str(division.ty.dtype).startswith("int"):

@@ -12,7 +12,7 @@ FLOAT_TYPES = (*HALF_TYPES, "float32", "float64")
 INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 
-def dtype_of(value: Expr) -> str:
+def dtype_of(value: tirx.Expr) -> str:
     return str(value.ty.dtype)
 
 
@@ -20,14 +20,14 @@ def bits_type(dtype: str) -> str:
     return f"uint{8 * bytes_of(dtype)}"
 
 
-def wrapped_to(integer: Expr, dtype: str) -> Expr:
+def wrapped_to(integer: tirx.Expr, dtype: str) -> tirx.Expr:
     """`integer.astype(dtype)`, which TVM refuses for a literal out of range."""
     if isinstance(integer, tirx.IntImm):
         return tirx.const(np.array(integer.value % 2**64, "uint64").astype(dtype).item(), dtype)
     return integer.astype(dtype)
 
 
-def bits_of(value: Expr) -> Expr:
+def bits_of(value: tirx.Expr) -> tirx.Expr:
     dtype, unsigned = dtype_of(value), bits_type(dtype_of(value))
     is_reinterpreted = isinstance(value, tvm.ir.Call) and value.op.name.endswith(".reinterpret")
     if is_reinterpreted and dtype_of(value.args[0]) == unsigned:
@@ -39,11 +39,11 @@ def bits_of(value: Expr) -> Expr:
     return tirx.reinterpret(unsigned, value)
 
 
-def from_bits(bits: Expr, dtype: str) -> Expr:
+def from_bits(bits: tirx.Expr, dtype: str) -> tirx.Expr:
     return tirx.reinterpret(dtype, bits) if "float" in dtype else bits.astype(dtype)
 
 
-def unfolded(element: Expr) -> Expr:
+def unfolded(element: Expr) -> tirx.Expr:
     """`element`, or if that is a literal, an equal expression that only the last compiler folds.
 
     TVM fails on many conversions of a literal: of 0, of a negative number, and of any bfloat16.
@@ -56,14 +56,14 @@ def unfolded(element: Expr) -> Expr:
     return from_bits(bits ^ zero.astype(bits.ty.dtype), dtype_of(element))
 
 
-def converted(value: Expr, dtype: str) -> Expr:
+def converted(value: tirx.Expr, dtype: str) -> tirx.Expr:
     """`value.astype(dtype)`, for a value that `spelled_out` returned."""
     if dtype_of(value) == "bfloat16":
         value = from_bits(bits_of(value).astype("uint32") << tirx.const(16, "uint32"), "float32")
     return value.astype(dtype)
 
 
-def spelled_out(value: Expr) -> Expr:
+def spelled_out(value: tirx.Expr) -> tirx.Expr:
     """`value` with its bfloat16 arithmetic done in float32, so that only loads have that type.
 
     TVM does the same when it builds, but not within a binding or a reinterpretation, where it
@@ -84,12 +84,12 @@ def spelled_out(value: Expr) -> Expr:
     return from_bits(_round_to_bfloat16(wide), "bfloat16") if rounds else wide
 
 
-def rounded_bits(value: Expr, dtype: str) -> Expr:
+def rounded_bits(value: tirx.Expr, dtype: str) -> tirx.Expr:
     """The bits of `value` converted to `dtype`."""
     return _round_to_bfloat16(value) if dtype == "bfloat16" else bits_of(value.astype(dtype))
 
 
-def _round_to_bfloat16(value: Expr) -> Expr:
+def _round_to_bfloat16(value: tirx.Expr) -> Expr:
     """To nearest, ties to even. A NaN is cut instead, as rounding could carry it into infinity."""
     value = value.astype("float32")
     bits = bits_of(value)

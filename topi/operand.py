@@ -19,7 +19,7 @@ class Run:
     extents: Shape
 
     @cached_property
-    def coordinates(self) -> list[Expr]:
+    def coordinates(self) -> list[tirx.Expr]:
         result = []
         for axis, extent in enumerate(self.extents):
             coordinate = _divided(index(self.flat), product(self.extents[axis + 1 :]))[0]

@@ -171,7 +171,7 @@ class Scatter:
         """An element of the output's type, in the accumulator's."""
         return bits_of(element) if self.overwrites else converted(element, self.accumulator)
 
-    def narrow(self, total: Expr) -> Expr:
+    def narrow(self, total: tirx.Expr) -> Expr:
         """The reverse of `widen`."""
         dtype = self.out.dtype
         if self.converts:
@@ -188,7 +188,7 @@ class Scatter:
             return identity
         return choose(first_piece, self.widen(self.original(cell)), identity)
 
-    def result(self, cell: Expr, total: Expr, count: Expr) -> Expr:
+    def result(self, cell: Expr, total: Expr, count: tirx.Expr) -> Expr:
         """The final value of `cell`, from its seeded total and the number of its updates."""
         if self.reduction.finish is not None:
             size = count.astype(self.accumulator)

@@ -37,7 +37,7 @@ def emit_best(
     schedules: Sequence[Schedule[Context]],
     scatter: Scatter,
     context: Context,
-    threads: Expr = None,
+    threads: Expr | None = None,
 ) -> str:
     """Emit the first schedule whose rule holds, and say which that is.
 
@@ -62,7 +62,7 @@ def emit_best(
     return _described(rules, threads)
 
 
-def _described(rules: Sequence[tuple[Expr, Schedule]], threads: Expr) -> str:
+def _described(rules: Sequence[tuple[Expr, Schedule]], threads: Expr | None) -> str:
     def listed(rules: Sequence[tuple[Expr, Schedule]]) -> str:
         return ", else ".join(f"{each.name} ({each.reason})" for _, each in rules)
 

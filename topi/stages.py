@@ -16,9 +16,10 @@ class Stage:
 
     buffer: Any
     axes: list[tirx.Var]
-    value: Expr
-    reduced: dict[tirx.Var, Expr]
-    initial: Expr | None
+    value: tirx.Expr
+    reduced: dict[tirx.Var, tirx.Expr]
+    #: None unless there are `reduced` axes.
+    initial: tirx.Expr
 
     @property
     def shape(self) -> list[Expr]:
@@ -29,7 +30,7 @@ class Stage:
         return product([*self.shape, *self.reduced.values()])
 
     @property
-    def loads(self) -> list[Expr]:
+    def loads(self) -> list[tirx.Expr]:
         return find_all(self.value, tvm.ir.TensorLoad)
 
     @property
@@ -41,10 +42,10 @@ class Stage:
         totals = [load for load in self.loads if load.source.same_as(self.buffer)]
         return type(step) if len(totals) == 1 and totals[0].same_as(step.a) else None
 
-    def with_total(self, expression: Expr, total: Expr) -> Expr:
+    def with_total(self, expression: Expr, total: Expr) -> tirx.Expr:
         """`expression`, reading `total` wherever it read this stage's buffer."""
 
-        def swap(load: Expr) -> Expr:
+        def swap(load: tirx.Expr) -> Expr:
             return total if load.source.same_as(self.buffer) else load
 
         return tvm_ffi.structural_map(expression, (tvm.ir.TensorLoad, swap))

@@ -14,7 +14,7 @@ from .sizes import Shape, Size, Symbolic
 from .tensor import Tensor, check_type, constant
 
 #: Coordinates in a formula.
-At = Sequence[Expr]
+At = Sequence[tirx.Expr]
 
 
 class Elements:
@@ -23,7 +23,7 @@ class Elements:
     def __init__(self, shape: list[Expr], dtype: str, stored: te.Tensor | None) -> None:
         self.shape, self.dtype, self._stored = shape, dtype, stored
 
-    def __call__(self, *at: Expr | int) -> Expr:
+    def __call__(self, *at: Expr | int) -> tirx.Expr:
         if self._stored is None:  # it is empty, so nothing that runs reads it
             return tirx.const(0, self.dtype)
         return self._stored(*map(index, at))
@@ -37,7 +37,7 @@ def value_of(x: Tensor) -> relax.Expr:
         return x.relax_constant
     shape = x.known.shape
 
-    def element(at: At, elements: list[Expr]) -> Expr:
+    def element(at: At, elements: list[tirx.Expr]) -> Expr:
         offset = index(0)
         for coordinate, extent in zip(at, shape, strict=True):
             offset = offset * extent + coordinate
@@ -59,7 +59,7 @@ def empty(shape: Shape, dtype: str) -> Tensor:
 
 
 def compute(
-    name: str, shape: Shape, dtype: str, element: Callable[..., Expr], *arguments: Any
+    name: str, shape: Shape, dtype: str, element: Callable[..., tirx.Expr], *arguments: Any
 ) -> Tensor:
     """The tensor whose element at `at` is `element(at, *arguments)`.
 

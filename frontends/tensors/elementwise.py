@@ -97,7 +97,7 @@ class Operation:
         if own != "bool":
             return pointwise(self.name, dtype, self.formula, *tensors)
 
-        def on_bits(*flags: Expr) -> Expr:  # LLVM's bool is no number
+        def on_bits(*flags: tirx.Expr) -> Expr:  # LLVM's bool is no number
             value = self.formula(*(flag.astype("uint8") for flag in flags))
             return value if self.gives_bool else scalars.cast(value, "bool")
 

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from tvm import tirx
 
 from ...topi.ieee import equal, negated
-from ...topi.kernel import Expr, bytes_of
+from ...topi.kernel import bytes_of
 from ...topi.numbers import HALF_TYPES, bits_of, dtype_of, from_bits, rounded_bits
 from ...topi.reductions import ADD, MAX, MIN, MUL, wrapping
 
-Formula = Callable[..., Expr]
+Formula = Callable[..., tirx.Expr]
 
 
 def widened(dtype: str) -> str:
@@ -23,27 +23,27 @@ def widened(dtype: str) -> str:
     return "float32" if dtype in HALF_TYPES else dtype
 
 
-def is_float(x: Expr) -> bool:
+def is_float(x: tirx.Expr) -> bool:
     return "float" in dtype_of(x)
 
 
-def like(x: Expr, number: float) -> Expr:
+def like(x: tirx.Expr, number: float) -> tirx.Expr:
     return tirx.const(number, dtype_of(x))
 
 
-def is_nan(x: Expr) -> Expr:
+def is_nan(x: tirx.Expr) -> tirx.Expr:
     return negated(x <= like(x, math.inf)) if is_float(x) else tirx.const(False)
 
 
-def is_inf(x: Expr) -> Expr:
+def is_inf(x: tirx.Expr) -> tirx.Expr:
     return like(x, math.inf) <= tirx.abs(x) if is_float(x) else tirx.const(False)
 
 
-def is_finite(x: Expr) -> Expr:
+def is_finite(x: tirx.Expr) -> tirx.Expr:
     return tirx.abs(x) < like(x, math.inf)
 
 
-def cast(x: Expr, dtype: str) -> Expr:
+def cast(x: tirx.Expr, dtype: str) -> tirx.Expr:
     if dtype == "bool":
         return negated(equal(x, like(x, 0)))
     if dtype == "bfloat16":  # rounded here, since TVM skips the rounding within a kernel
@@ -63,25 +63,25 @@ add, multiply, maximum, minimum = ADD.combine, MUL.combine, MAX.combine, MIN.com
 subtract = wrapping(operator.sub)
 
 
-def negative(x: Expr) -> Expr:
+def negative(x: tirx.Expr) -> tirx.Expr:
     return -x if is_float(x) else subtract(like(x, 0), x)
 
 
-def absolute(x: Expr) -> Expr:
+def absolute(x: tirx.Expr) -> tirx.Expr:
     return tirx.abs(x) if is_float(x) else tirx.Select(x < like(x, 0), negative(x), x)
 
 
-def sign(x: Expr) -> Expr:
+def sign(x: tirx.Expr) -> tirx.Expr:
     unit = tirx.Select(like(x, 0) < x, like(x, 1), x)
     return unit if dtype_of(x)[0] == "u" else tirx.Select(x < like(x, 0), like(x, -1), unit)
 
 
-def copysign(x: Expr, other: Expr) -> Expr:
+def copysign(x: tirx.Expr, other: tirx.Expr) -> tirx.Expr:
     top = like(bits_of(x), 1 << (8 * bytes_of(dtype_of(x)) - 1))
     return from_bits(bits_of(tirx.abs(x)) | (bits_of(other) & top), dtype_of(x))
 
 
-def _divisor(b: Expr) -> Expr:
+def _divisor(b: tirx.Expr) -> tirx.Expr:
     """1 in place of 0 and -1, which can trap. Without a select, which TVM sees through."""
     unsafe = equal(b, like(b, 0))
     if dtype_of(b)[0] == "i":
@@ -89,7 +89,7 @@ def _divisor(b: Expr) -> Expr:
     return b ^ multiply(b ^ like(b, 1), unsafe.astype(dtype_of(b)))
 
 
-def divide(a: Expr, b: Expr) -> Expr:
+def divide(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
     """Integers round toward zero."""
     if is_float(a):
         return tirx.Div(a, b)
@@ -98,24 +98,24 @@ def divide(a: Expr, b: Expr) -> Expr:
     return tirx.Select(equal(b, like(b, -1)), negative(a), quotient) if is_signed else quotient
 
 
-def fmod(a: Expr, b: Expr) -> Expr:
+def fmod(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
     """The remainder with the sign of `a`."""
     return tirx.Mod(a, b if is_float(a) else _divisor(b))
 
 
-def _rounded_up(a: Expr, b: Expr) -> Expr:
+def _rounded_up(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
     """Whether dividing toward zero gives more than the floor."""
     rest, zero = fmod(a, b), like(a, 0)
     return ((rest < zero) & (zero < b)) | ((zero < rest) & (b < zero))
 
 
-def remainder(a: Expr, b: Expr) -> Expr:
+def remainder(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
     """The remainder with the sign of `b`."""
     rest = tirx.Select(_rounded_up(a, b), add(fmod(a, b), b), fmod(a, b))
     return copysign(rest, b) if is_float(a) else rest
 
 
-def floor_divide(a: Expr, b: Expr) -> Expr:
+def floor_divide(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
     step = _rounded_up(a, b).astype(dtype_of(a))
     if not is_float(a):
         return subtract(divide(a, b), step)
@@ -125,7 +125,7 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
 
 
 def _shift(shift: Formula, overflow: Formula) -> Formula:
-    def shifted(x: Expr, by: Expr) -> Expr:
+    def shifted(x: tirx.Expr, by: tirx.Expr) -> tirx.Expr:
         last = like(by, 8 * bytes_of(dtype_of(x)) - 1)
         return tirx.Select(equal(by & last, by), shift(x, by & last), overflow(x, last))
 
@@ -141,21 +141,21 @@ shift_right = _shift(
 def library(name: str) -> Formula:
     """A function of the C and CUDA math libraries. TVM's stand-ins for these lose digits."""
 
-    def formula(*x: Expr) -> Expr:
+    def formula(*x: tirx.Expr) -> tirx.Expr:
         dtype = dtype_of(x[0])
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *x)
 
     return formula
 
 
-def sigmoid(x: Expr) -> Expr:
+def sigmoid(x: tirx.Expr) -> tirx.Expr:
     return tirx.Div(like(x, 1), like(x, 1) + tirx.exp(-x))
 
 
-def softplus(x: Expr) -> Expr:
+def softplus(x: tirx.Expr) -> tirx.Expr:
     return maximum(x, like(x, 0)) + library("log1p")(tirx.exp(-tirx.abs(x)))
 
 
-def log_add_exp(a: Expr, b: Expr) -> Expr:
+def log_add_exp(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
     total = maximum(a, b) + library("log1p")(tirx.exp(-tirx.abs(a - b)))
     return tirx.Select(is_inf(a) & equal(a, b), a, total)

@@ -80,7 +80,7 @@ class Buckets:
 
     def records(
         self, kernel: Kernel, bucket: Expr, start: Expr, stop: Expr
-    ) -> Iterator[tuple[Expr, Expr]]:
+    ) -> Iterator[tuple[Expr, tirx.Expr]]:
         """The low bits of the key, and the payload, of the entries `start` to `stop`."""
         pages = self.pages
         page, entry = kernel.variable(bucket, "page"), kernel.variable(self.starts[bucket], "entry")
@@ -176,7 +176,7 @@ def _each_update(
     payload: Callable[[Expr, Expr, Expr], Expr],
     start: Expr,
     stop: Expr,
-) -> Iterator[tuple[Expr, Expr]]:
+) -> Iterator[tuple[Expr, tirx.Expr]]:
     """The cell and the payload of each valid update, for `b * count + n` from `start` to `stop`."""
     for b, low, high in batch_ranges(kernel, routing.batch, routing.count, start, stop):
 

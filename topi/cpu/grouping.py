@@ -61,7 +61,9 @@ def _adopt_if_sorted(kernel: Kernel, routing: Routing, team: Team, grouping: Gro
     return unsorted[0] > 0
 
 
-def _start_rows(kernel: Kernel, routing: Routing, starts: Array, low: Expr, high: Expr) -> None:
+def _start_rows(
+    kernel: Kernel, routing: Routing, starts: Array, low: Expr, high: tirx.Expr
+) -> None:
     """Fill in the rows that start among the sorted entries `low` to `high`, with few branches."""
 
     def dest(n: Expr) -> Expr:
@@ -70,11 +72,11 @@ def _start_rows(kernel: Kernel, routing: Routing, starts: Array, low: Expr, high
     first, stop = kernel.pin(dest(low - 1) + 1, "first"), kernel.pin(dest(high - 1) + 1, "stop")
     with kernel.loop(first, stop, "row") as row:
         kernel.store(starts, row, high)
-    n, row = kernel.variable(high - 1, "n"), kernel.variable(stop - 1, "row")
-    with kernel.repeat_while(row[0] >= first):
-        kernel.store(starts, row[0], n[0])
+    n, last = kernel.variable(high - 1, "n"), kernel.variable(stop - 1, "row")
+    with kernel.repeat_while(last[0] >= first):
+        kernel.store(starts, last[0], n[0])
         kernel.store(n, 0, n[0] - 1)
-        kernel.store(row, 0, dest(n[0]))
+        kernel.store(last, 0, dest(n[0]))
     # An empty row starts where the next one does.
     following = kernel.variable(high.astype("int32"), "following")
     with kernel.loop(0, stop - first, "step") as step:

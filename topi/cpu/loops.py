@@ -23,7 +23,7 @@ class Span:
     """Consecutive columns. `width` is a constant, or else a multiple of `lanes`."""
 
     first: Expr
-    width: Expr
+    width: int | tirx.Expr
     lanes: int
 
     def vectors(self, kernel: Kernel) -> Iterator["Span"]:
@@ -36,7 +36,7 @@ class Span:
             rest = known % self.lanes
             yield Span(self.first + (known - rest), rest, rest)
 
-    def columns(self, kernel: Kernel) -> Iterator[Expr]:
+    def columns(self, kernel: Kernel) -> Iterator[tirx.Expr]:
         """Each column, inside vectorized loops."""
         for vector in self.vectors(kernel):
             for lane in each_lane(kernel, vector.width):
@@ -59,8 +59,8 @@ def lanes_of(dtype: str) -> int:
 
 def spans(kernel: Kernel, width: Expr, lanes: int) -> Iterator[Span]:
     """Cover `width` columns: whole vectors, then one span for each binary digit of the rest."""
-    if constant(width) is not None:
-        yield Span(index(0), constant(width), lanes)
+    if (known := constant(width)) is not None:
+        yield Span(index(0), known, lanes)
         return
     with kernel.when(width >= lanes):
         yield Span(index(0), width // lanes * lanes, lanes)
@@ -116,7 +116,7 @@ def staged(
             yield position, values[position - first]
 
 
-def sizes_to_starts(kernel: Kernel, groups: Array, low: Expr, high: Expr, first: Expr) -> None:
+def sizes_to_starts(kernel: Kernel, groups: Array, low: Expr, high: Expr, first: tirx.Expr) -> None:
     """Replace the sizes of groups `low` to `high` with where each starts, from `first` on."""
     total = kernel.variable(first.astype(groups.dtype), "total")
     with kernel.loop(low, high, "group") as group:
@@ -127,7 +127,7 @@ def sizes_to_starts(kernel: Kernel, groups: Array, low: Expr, high: Expr, first:
 
 def row_spans(
     kernel: Kernel, start: Expr, stop: Expr, width: Expr, lanes: int, streams: Streams | None = None
-) -> Iterator[tuple[Expr, Span]]:
+) -> Iterator[tuple[tirx.Expr, Span]]:
     """Cover rows `start` to `stop`, in order for each column."""
     needs_blocks = streams is not None or constant(width) is None
     for first, last in blocks(kernel, start, stop, streams) if needs_blocks else [(start, stop)]:

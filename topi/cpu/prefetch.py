@@ -36,17 +36,17 @@ def prefetch(kernel: Kernel, address: Expr, locality: int = IN_L1) -> None:
     kernel.emit(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, locality, data_cache))
 
 
-def is_gather(load: Expr) -> bool:
+def is_gather(load: tirx.Expr) -> bool:
     return bool(find_all(load.indices, tvm.ir.TensorLoad))
 
 
-def _per_line(load: Expr) -> int:
+def _per_line(load: tirx.Expr) -> int:
     return LINE_BYTES // bytes_of(str(load.ty.dtype))
 
 
 def prefetch_columns(
     kernel: Kernel,
-    read: Callable[[Expr], Expr],
+    read: Callable[[Expr], Expr | Sequence[Expr]],
     first: Expr,
     width: Expr,
     wanted: Callable[[Expr], bool] = lambda load: True,

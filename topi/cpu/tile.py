@@ -31,7 +31,7 @@ def pitch_of(scatter: Scatter, width: Expr) -> Expr:
     return index(width) + (1 if scatter.routing.by_rows else width)
 
 
-def bytes_per_row(scatter: Scatter, width: Expr) -> Expr:
+def bytes_per_row(scatter: Scatter, width: Expr) -> tirx.Expr:
     return pitch_of(scatter, width) * bytes_of(scatter.accumulator)
 
 

@@ -8,6 +8,7 @@ from tvm import tirx
 from ..kernel import Array, Expr, Kernel, all_of, bytes_of
 from ..numbers import FLOAT_TYPES, bits_of, bits_type, from_bits, is_nan, unfolded
 from ..problem import Scatter
+from ..reductions import Combine
 from .intrinsics import atomic, float32_instruction
 
 #: Fast math would flush subnormal numbers to zero, and divide only roughly.
@@ -35,7 +36,7 @@ def for_device(scatter: Scatter) -> Scatter:
         )
         return replace(scatter, reduction=in_register)
 
-    def exactly(instruction: str, wider: Expr, left: Expr, right: Expr) -> Expr:
+    def exactly(instruction: str, wider: Combine, left: tirx.Expr, right: Expr) -> Expr:
         single = left.ty.dtype == "float32"  # a large mean goes on to take float64
         return float32_instruction(instruction, left, right) if single else wider(left, right)
 
@@ -50,7 +51,7 @@ def in_any_order(scatter: Scatter) -> bool:
 
 
 def combine_atomically(
-    kernel: Kernel, scatter: Scatter, array: Array, at: Expr, value: Expr, peek: bool
+    kernel: Kernel, scatter: Scatter, array: Array, at: Expr, value: tirx.Expr, peek: bool
 ) -> None:
     """Reduce `value` into `array[at]`. With `peek`, a plain read may spare the atomic."""
     reduction, value = scatter.reduction, kernel.let(value)
@@ -81,7 +82,7 @@ def _improves(kernel: Kernel, scatter: Scatter, current: Expr, value: Expr) -> E
     return all_of(changes, tirx.Not(is_nan(current)), tirx.NE(bits_of(value), bits_of(current)))
 
 
-def _float_extreme(kernel: Kernel, operation: str, address: Expr, value: Expr) -> None:
+def _float_extreme(kernel: Kernel, operation: str, address: Expr, value: tirx.Expr) -> None:
     """Positive floats order as signed integers do, and negative ones against unsigned ones."""
     unsigned = bits_type(str(value.ty.dtype))
     signed = unsigned.removeprefix("u")

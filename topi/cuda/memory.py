@@ -13,7 +13,7 @@ from .runtime import RECORD_WORDS
 SHARED_BYTES = 48 << 10
 
 
-def _call_runtime(result: str, name: str, *arguments: Expr) -> Expr:
+def _call_runtime(result: str, name: str, *arguments: Expr | str) -> Expr:
     # A kernel cannot name its device, but TVM writes it into every tensor that it passes.
     null = tirx.reinterpret("handle", tirx.const(0, "uint64"))
     on = tirx.tvm_stack_make_array(null, tirx.tvm_stack_make_shape(0), 0, 1, "uint8", 0)

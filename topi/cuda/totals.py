@@ -48,7 +48,7 @@ class Totals:
             return tirx.NE(bits_of(accumulator), bits_of(self.identity))
         return tirx.NE(accumulator, self.identity)
 
-    def add(self, kernel: Kernel, key: Expr, k: Expr, values: Array, count: Expr) -> None:
+    def add(self, kernel: Kernel, key: Expr, k: Expr, values: Array, count: tirx.Expr) -> None:
         """Reduce `values`, the totals of `count` updates, into the cells of `key` from `k` on."""
         scatter, array = self.scatter, self.array
         lanes = constant(values.buffer.ty.shape[0]) or 1
@@ -65,7 +65,7 @@ class Totals:
             with kernel.when(index(k) < 1):
                 self._tally(kernel, at + self.span, count)
 
-    def _tally(self, kernel: Kernel, at: Expr, count: Expr) -> None:
+    def _tally(self, kernel: Kernel, at: Expr, count: tirx.Expr) -> None:
         array, mark = self.array, tirx.const(_REACHED, self.array.dtype)
         if self.scatter.reduction.finish is not None:
             kernel.emit(atomic("Add", array.address(at), count.astype(array.dtype)))

@@ -94,7 +94,7 @@ def _pieces(dtype: str, lanes: int) -> list[tuple[int, int]]:
     return [(lane, step * bytes_of(dtype)) for lane in range(0, lanes, step)]
 
 
-def _load(kernel: Kernel, first: Expr, lanes: int) -> Array:
+def _load(kernel: Kernel, first: tirx.Expr, lanes: int) -> Array:
     source, start = Array(first.source), first.indices[-1]
     registers = kernel.allocate(lanes, bits_type(source.dtype), "loaded")
     for lane, size in _pieces(source.dtype, lanes):

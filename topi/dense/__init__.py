@@ -57,7 +57,7 @@ def _without_bfloat16(body: tirx.Stmt, temporaries: list[Any]) -> tuple[tirx.Stm
         each: tirx.decl_buffer(each.ty.shape, "float32", each.name, layout=None) for each in narrow
     }
 
-    def load(node: Expr) -> Expr:
+    def load(node: tirx.Expr) -> Expr:
         return (
             tirx.BufferLoad(wide[node.source], node.indices).astype("bfloat16")
             if node.source in wide
@@ -100,7 +100,7 @@ def _inline(steps: list[Any], parameters: Any) -> list[Any]:
     return kept
 
 
-def _is_of(load: Expr, step: Any) -> bool:
+def _is_of(load: tirx.Expr, step: Any) -> bool:
     return isinstance(step, Stage) and load.source.same_as(step.buffer)
 
 
@@ -111,7 +111,7 @@ def _reads_once(reader: Stage, source: Stage) -> bool:
 
 
 def _with_inlined(reader: Stage, source: Stage) -> Stage:
-    def expand(load: Expr) -> Expr:
+    def expand(load: tirx.Expr) -> Expr:
         if not _is_of(load, source):
             return load
         places = zip(source.axes, load.indices, strict=True)

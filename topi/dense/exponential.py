@@ -30,7 +30,7 @@ def with_vector_exp(function: tirx.PrimFunc) -> tirx.PrimFunc:
     return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, rewrite)))
 
 
-def _let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+def _let(value: tirx.Expr, body: Callable[[Expr], Expr]) -> Expr:
     variable = tirx.Var("exp", value.ty)
     return tirx.Let(variable, value, body(variable))
 
@@ -61,7 +61,7 @@ def _exp(argument: Expr) -> Expr:
             total = total * r + _number(1 / math.factorial(power))
         return total
 
-    def scaled(x: Expr, n: Expr) -> Expr:
+    def scaled(x: Expr, n: tirx.Expr) -> Expr:
         steps = n.astype("float32")
         r = steps * _number(_LN2_HIGH - math.log(2)) + (steps * _number(-_LN2_HIGH) + x)
         # In two halves, since 2^n alone may be out of range when the result is not.

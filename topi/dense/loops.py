@@ -46,7 +46,7 @@ def nested(kernel: Kernel, extents: Sequence[Expr]) -> Iterator[list[Expr]]:
         yield [first, *rest]
 
 
-def at(expression: Expr, axes: Sequence[tirx.Var], place: Sequence[Expr]) -> Expr:
+def at(expression: Expr, axes: Sequence[tirx.Var], place: Sequence[Expr]) -> tirx.Expr:
     pairs = zip(axes, place, strict=True)
     return substitute(expression, {axis: index(i).astype(axis.ty.dtype) for axis, i in pairs})
 
@@ -61,7 +61,7 @@ def reads_along(stage: Stage, axis: tirx.Var) -> bool:
 
 
 def store_result(
-    kernel: Kernel, stage: Stage, epilogue: Stage | None, place: list[Expr], total: Expr
+    kernel: Kernel, stage: Stage, epilogue: Stage | None, place: list[Expr], total: tirx.Expr
 ) -> None:
     """Store the total of a reduction; with an `epilogue`, only what that makes of it."""
     result = total.astype(Array(stage.buffer).dtype)

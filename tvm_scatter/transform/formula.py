@@ -95,13 +95,13 @@ class Formula:
     def operand(self, operand_of: Callable[[relax.Expr], Operand]) -> Operand:
         operands = {buffer: operand_of(tensor) for buffer, tensor in self.inputs.items()}
 
-        def evaluate(expression: Expr, values: Mapping[Any, Expr], position: Position) -> Expr:
-            def load(node: Expr, mutator: Any) -> Expr:
+        def evaluate(expression: Expr, values: Mapping[Any, tirx.Expr], position: Position) -> Expr:
+            def load(node: tirx.Expr, mutator: Any) -> Expr:
                 source = operands[node.source]
                 at = position.moved([mutator.mutate(i) for i in node.indices], source.shape)
                 return source.read(at)
 
-            def variable(node: Expr, _: Any) -> Expr:
+            def variable(node: tirx.Expr, _: Any) -> Expr:
                 return values[node].astype(node.ty.dtype) if node in values else node
 
             return tvm_ffi.structural_mutate(

@@ -9,7 +9,7 @@ from .. import op
 from ..topi.geometry import Nd, undecided
 from ..topi.kernel import Expr, constant, same
 from .formula import INJECTIVE
-from .graph import Graph, Rule, Uses, reshaped, rewriting_pass
+from .graph import Graph, Rule, reshaped, rewriting_pass
 from .requirements import emit_requirement
 
 

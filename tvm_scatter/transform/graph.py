@@ -45,7 +45,9 @@ class Uses:
     def __init__(self, mod: tvm.IRModule, function: relax.Function) -> None:
         self.mod, self.function = mod, function
         self.values: dict[relax.Var, relax.Expr] = {
-            binding.var: binding.value for block in function.body.blocks for binding in block.bindings
+            binding.var: binding.value
+            for block in function.body.blocks
+            for binding in block.bindings
         }
         self.positions = {variable: number for number, variable in enumerate(self.values)}
         #: None stands for the function's result.

@@ -216,7 +216,7 @@ def _at_small_counts(element: Expr) -> list[float] | None:
     They do if it only compares and selects among the count and constants up to 1.
     """
 
-    def never_nan(call: Expr) -> Expr:
+    def never_nan(call: tirx.Expr) -> Expr:
         return tirx.const(False, "bool") if call.op.name.endswith(".isnan") else call
 
     def given(count: float) -> Expr:

@@ -31,7 +31,7 @@ def index_limits(mod: tvm.IRModule, known_sizes: Container[Expr]) -> dict[relax.
     main = CheckGathers()(AdoptScatters()(mod))["main"]
     limits: dict[relax.Var, Expr] = {}
 
-    def restrict(tensor: Any, size: Expr) -> None:
+    def restrict(tensor: Any, size: tirx.Expr) -> None:
         size = size if constant(size) is not None or size in known_sizes else index(1)
         other = limits.get(tensor, size)
         known = constant(size), constant(other)

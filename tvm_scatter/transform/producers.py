@@ -115,7 +115,7 @@ class Producers:
                 return False
         return True
 
-    def uniform(self, tensor: relax.Expr) -> Expr | None:
+    def uniform(self, tensor: relax.Expr) -> tirx.Expr | None:
         """The one value of all elements of `tensor`, if it is known at compile time."""
         element = self.operand(tensor, everything=True).read_flat(tirx.Var("i", "int64"))
         element = tvm.sym.Analyzer().simplify(element)

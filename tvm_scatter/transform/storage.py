@@ -210,7 +210,9 @@ def SeparateStorage(
     def run(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         functions = [each for _, each in relax_functions(mod)]
         if any(map(overwritten_by, functions)):
-            mod = rewriting_pass("OwnArguments", partial(_own_arguments, lru_cache(1)(_storage_in_loops)))(mod)
+            mod = rewriting_pass(
+                "OwnArguments", partial(_own_arguments, lru_cache(1)(_storage_in_loops))
+            )(mod)
         builder = relax.BlockBuilder(mod)
         for name, function in relax_functions(mod):
             if not function.attrs.get(_FORWARDS):
@@ -224,7 +226,9 @@ def _storage_in_loops(uses: Uses) -> Storage:
     return Storage(uses, [uses.function.params[i] for i in overwritten_by(uses.function)])
 
 
-def _own_arguments(storage_of: Callable[[Uses], Storage], graph: Graph, builder: relax.BlockBuilder) -> Rule:
+def _own_arguments(
+    storage_of: Callable[[Uses], Storage], graph: Graph, builder: relax.BlockBuilder
+) -> Rule:
     """A loop gets copies of its first values, unless nothing else needs them."""
     function, storage = graph.uses.function, storage_of(graph.uses)
 

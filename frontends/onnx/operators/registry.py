@@ -101,6 +101,6 @@ def converts(
     return register
 
 
-def table(rows: Mapping[str, Callable[..., Any]]) -> None:
+def table(rows: Mapping[str, Any]) -> None:
     for name, function in rows.items():
         converts(name)(function)

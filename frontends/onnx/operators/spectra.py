@@ -1,6 +1,7 @@
 """Fourier transforms. The last axis holds the real part and, if it has length 2, the imaginary."""
 
 import math
+from collections.abc import Callable
 
 from tvm import tirx
 
@@ -35,7 +36,7 @@ def _roots(rows: Size, columns: Size, period: Size, dtype: str) -> tuple[Tensor,
 
 
 def _times(
-    multiply: T.scalars.Formula, a: _Complex, b: tuple[Tensor, Tensor]
+    multiply: Callable[..., Tensor], a: _Complex, b: tuple[Tensor, Tensor]
 ) -> tuple[Tensor, Tensor]:
     real, imaginary = (multiply(a[0], each) for each in b)
     if a[1] is None:

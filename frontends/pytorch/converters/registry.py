@@ -72,7 +72,7 @@ def converts(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-def table(rows: Mapping[str, Converter]) -> None:
+def table(rows: Mapping[str, Any]) -> None:
     """A key may list several operators, with spaces between them."""
     for names, converter in rows.items():
         converts(*names.split())(converter)

@@ -40,7 +40,13 @@ def scatter(
 
 
 def _slices(
-    x: Tensor, dim: int, index: Tensor, source: Operand, how: str = "update", with_self: bool = True, wrap: bool = False
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Operand,
+    how: str = "update",
+    with_self: bool = True,
+    wrap: bool = False,
 ) -> Tensor:
     return T.reshape(
         T.scatter_slices(at_least_1d(x), index, source, dim, how, with_self, wrap), x.shape
@@ -54,7 +60,9 @@ table(
         "index_add": lambda g, x, dim, index, source, alpha: _slices(
             x, dim, index, source if alpha == 1 else scaled(g, source, alpha), "add"
         ),
-        "index_fill.int_Scalar index_fill.int_Tensor": lambda g, x, dim, index, value: _slices(x, dim, index, value, wrap=True),
+        "index_fill.int_Scalar index_fill.int_Tensor": lambda g, x, dim, index, value: _slices(
+            x, dim, index, value, wrap=True
+        ),
         "put": lambda g, x, index, source, accumulate: T.reshape(
             _slices(
                 T.flatten(x),
