@@ -58,3 +58,8 @@ def test_edge_to_a_missing_node(compiled_gcn):
 @pytest.fixture(scope="module")
 def compiled_gcn():
     return ts.compile(convert(BY_NAME["gcn"]))
+
+
+def test_layers_share_the_work_on_their_edges():
+    lines = ts.compile(convert(BY_NAME["gat"])).report
+    assert sum("update into int64" in line for line in lines) == 1

@@ -100,6 +100,14 @@ def test_export_forgets_a_branch_on_an_empty_size(oblivious):
     assert program.module()(torch.ones(0)) == 1
 
 
+def test_export_undercounts_a_broadcast_selection():
+    """`Numbers.misjudged` in frontends/pytorch/numbers.py"""
+    inputs = torch.ones(5), torch.ones(5, 5, dtype=torch.bool)
+    program = torch.export.export(module_of(lambda x, m: x.masked_select(m))(), inputs)
+    with pytest.raises(RuntimeError, match="<= 5"):
+        program.run_decompositions().module()(*inputs)
+
+
 @pytest.mark.parametrize(
     ("owner", "public"),
     [

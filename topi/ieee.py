@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import tirx
 
 from .kernel import Expr, find_all
-from .numbers import FLOAT_TYPES, dtype_of, unfolded
+from .numbers import FLOAT_TYPES, bits_of, dtype_of, unfolded, wrapped_to
 
 _COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
 
@@ -51,8 +51,21 @@ def _difference(node: tirx.Expr) -> Expr:
     return tirx.Sub(node.a, tirx.Mul(tirx.Mul(node.b, flip), flip))
 
 
+def _reinterpretation(call: tirx.Expr) -> tirx.Expr:
+    """CUDA cannot reinterpret a literal, such as a constant that was fused in."""
+    if getattr(call.op, "name", "") != "tirx.reinterpret" or not _is_float(call.args[0]):
+        return call
+    if find_all(call, (tvm.ir.TensorLoad, tirx.Var)):
+        return call
+    literal = tvm.sym.Analyzer().simplify(call.args[0])
+    return (
+        wrapped_to(bits_of(literal), dtype_of(call)) if isinstance(literal, tirx.FloatImm) else call
+    )
+
+
 _RULES = [
-    ((tirx.Mul, tirx.Div), _scaling),
+    (tvm.ir.Call, _reinterpretation),
+    ((tirx.Mul, tirx.Div, tirx.Mod), _scaling),
     (tirx.Sub, _difference),
     (tirx.EQ, lambda x: equal(x.a, x.b) if _is_float(x.a) else x),
     (tirx.NE, lambda x: negated(equal(x.a, x.b)) if _is_float(x.a) else x),

@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import relax
 
 from . import package
-from .arrays.kinds import NUMPY, Description, Kind, intersect, kind_of, to_device
+from .arrays.kinds import NUMPY, Description, Kind, intersect, kind_of, overlap, to_device
 from .signature import RANDOM_STATE, Signature
 from .threads import size_pool
 from .tvm_internals import modules_of_kind
@@ -101,11 +101,19 @@ class Model:
         arguments = list(arrays)
         if not ready:
             arguments = [kind.argument(x, device) for kind, x in zip(kinds, arrays, strict=True)]
+        if self._overwritten:  # a dense array is its whole extent, which is quick to find
+            spans = [
+                k.extent(x) if ready else k.footprint(x)[0]
+                for k, x in zip(kinds, arrays, strict=True)
+            ]
         for position in self._overwritten:
             writable = kinds[position].is_writable(arrays[position])
-            others = (
-                n for n, x in enumerate(arrays) if n != position and intersect(x, arrays[position])
+            near = (
+                n
+                for n, span in enumerate(spans)
+                if n != position and overlap(span, spans[position])
             )
+            others = (n for n in near if intersect(arrays[n], arrays[position]))
             other = next(others, None)
             if position in signature.writes and (other is not None or not writable):
                 name = signature.inputs[position].name

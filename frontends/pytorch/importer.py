@@ -145,7 +145,7 @@ class Importer:
     def _convert(self, node: fx.Node) -> Any:
         if key := custom_key(node.target, self._custom):
             return convert_custom(self._custom[key], key, node, self)
-        if node.target is _ASSERT and self._is_about_layout(node.args[0]):
+        if node.target is _ASSERT and self._is_moot(node.args[0]):
             return None
         arguments = self.arguments(node)
         if node.target is operator.getitem:
@@ -157,9 +157,11 @@ class Importer:
             return T.full(call.shape, 0, call.dtype)
         return CONVERTERS[name_of(node.target)](call, *arguments)
 
-    def _is_about_layout(self, condition: Any) -> bool:
+    def _is_moot(self, condition: Any) -> bool:
         """The only symbols that stay unknown are strides and offsets, which Relax lacks."""
-        return isinstance(condition, fx.Node) and bool(self.numbers.unknown(condition.meta["val"]))
+        value = condition.meta["val"] if isinstance(condition, fx.Node) else condition
+        misjudged = formula_of(value).free_symbols & self.numbers.misjudged
+        return bool(self.numbers.unknown(value) or misjudged)
 
     def _call(self, module: fx.GraphModule, operands: Sequence[Any]) -> list[Tensor]:
         with self.numbers.local():

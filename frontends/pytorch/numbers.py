@@ -105,6 +105,8 @@ class Numbers:
 
     def __init__(self) -> None:
         self._values: ChainMap[Any, Any] = ChainMap()
+        #: Symbols about which export asserts what need not hold.
+        self.misjudged: set[sympy.Symbol] = set()
 
     def unknown(self, value: Any) -> set[sympy.Symbol]:
         return {symbol for symbol in formula_of(value).free_symbols if symbol not in self._values}

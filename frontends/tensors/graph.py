@@ -119,6 +119,7 @@ class Graph:
 
     def bind(self, value: relax.Expr) -> relax.Var:
         """A variable for `value`. Repeated work gets the same one, and so the same sizes."""
+        value = self.builder.normalize(value)  # which gives it the type that the key includes
         return self.once(tvm_ffi.StructuralKey(value), lambda: self.named(value))
 
     def named(self, value: relax.Expr) -> relax.Var:

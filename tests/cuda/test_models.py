@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
 from tvm import relax
@@ -11,6 +12,7 @@ from tests.cases import FULL
 from tests.cuda import support
 from tests.graphs import module, size
 from tests.models import MODELS
+from tests.onnx_graphs import assert_outputs, build, floats, parse
 from tests.test_pytorch_models import assert_matches_eager, convert
 
 SOME = ("gcn", "cache_stateful")
@@ -83,3 +85,25 @@ def test_bad_edges_are_dropped():
     with compiled(mod, out_of_range="drop", deterministic=True) as run:
         expected = TwoHops()(x, w[kept], src[kept], dst[kept])
         torch.testing.assert_close(run(*inputs), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_builders_formulas():
+    """Library functions, loops, random numbers and a fused literal, through ONNX."""
+    proto = parse(
+        """(float[N, 2] x, int64[N, 1] at, int64 n) => (float[] a, float[] b, float[] c)
+        <float two = {2}, int64[1] axis = {1}> {
+        rest = Mod(x, two)
+        a = ScatterND <reduction = "add"> (x, at, rest)
+        last, b = Loop(n, "", x) <body = step (int64 i, bool go, float[N, 2] held)
+            => (bool go_on, float[N, 2] next, float[N, 1] peak) {
+            go_on = Identity(go)
+            next = Asinh(held)
+            peak = ReduceMax(next, axis)
+        }>
+        c = RandomNormalLike <seed = 1.0> (x)
+    }""",
+        opset=28,
+    )
+    inputs = floats(5, 2) * 3, np.int64([[0], [3], [3], [1], [0]]), np.array(3)
+    with compiled(ts.from_onnx(proto)[0]) as run:
+        assert_outputs(run(*inputs), build(proto)(*inputs))

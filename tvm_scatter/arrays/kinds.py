@@ -24,7 +24,7 @@ CUDA_ALIGNMENT = 16
 #: The shape and type of an array, and whether a CPU kernel can take it as it is.
 Description = tuple[tuple[int, ...], str, bool]
 #: The extent that an array spans, and its layout as NumPy describes one.
-Footprint = tuple[tuple[int, int], Callable[[], dict[str, Any]]]
+Footprint = tuple[tuple[int, int], dict[str, Any]]
 
 
 def to_device(array: Any, device: tvm.runtime.Device) -> tvm.runtime.Tensor:
@@ -62,10 +62,8 @@ def shares_memory(first: Any, second: Any) -> bool:
 def intersect(first: Any, second: Any) -> bool:
     """Whether two arrays of any layout have an element in common."""
     layouts = [kind_of(array).footprint(array) for array in (first, second)]
-    if not overlap(*(span for span, _ in layouts)):
-        return False
     # NumPy compares addresses only, so these views may be of a GPU's memory.
-    one, other = (np.asarray(SimpleNamespace(__array_interface__=view())) for _, view in layouts)
+    one, other = (np.asarray(SimpleNamespace(__array_interface__=view)) for _, view in layouts)
     return np.shares_memory(one, other)
 
 
@@ -75,7 +73,7 @@ def _footprint(address: int, shape: Any, strides: Any, item_bytes: int) -> Footp
     low = address + sum(reach for reach in reaches if reach < 0)
     span = low, 0 if 0 in shape else sum(map(abs, reaches)) + item_bytes
     layout = {"shape": tuple(shape), "strides": tuple(strides), "typestr": f"|V{item_bytes}"}
-    return span, lambda: {**layout, "data": (address, True), "version": 3}
+    return span, {**layout, "data": (address, True), "version": 3}
 
 
 class Kind:

@@ -5,6 +5,7 @@ reads past the checks and the updates in place that they must stay behind or ahe
 """
 
 import bisect
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -12,6 +13,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax, s_tir, te, tirx
 
 from .. import op
@@ -19,7 +21,7 @@ from ..topi.build import undefined_sizes
 from ..topi.kernel import constant, mentions, same, substitute
 from ..topi.stages import Stage, nests_of, stage_of
 from .formula import INJECTIVE
-from .graph import Graph, Rule, reshaped, rewriting_pass, tensors_in
+from .graph import Graph, Rule, is_constant, reshaped, rewriting_pass, tensors_in
 from .storage import IN_PLACE, Storage
 
 #: Scheduling a kernel takes time in the square of its stages.
@@ -186,8 +188,19 @@ class _Partition:
             if op.name_of(value) in op.RESHAPES and self.groups.get(value.args[0]) is not group:
                 group.members.remove(member)
                 del self.groups[member]
-        if len(group.members) == 1:
+        inputs = tensors_in(self.graph.values[group.root])
+        if len(group.members) == 1 and all(_literal(each) is None for each in inputs):
             del self.groups[group.root]
+
+
+def _literal(tensor: relax.Expr) -> tirx.Expr | None:
+    """A float to write into a CPU kernel. Loading it in a select would make that a branch."""
+    target = tvm.target.Target.current()
+    is_scalar = is_constant(tensor) and not tensor.ty.ndim and target.kind.name == "llvm"
+    if not is_scalar or op.dtype_of(tensor) not in ("float32", "float64"):
+        return None
+    number = tensor.value.numpy().item()
+    return tirx.const(number, op.dtype_of(tensor)) if math.isfinite(number) else None
 
 
 def _arguments(call: relax.Call) -> list[relax.Expr]:
@@ -246,7 +259,12 @@ def _merged(graph: Graph, builder: relax.BlockBuilder, members: list[relax.Var])
         temporaries += [*function.body.block.alloc_buffers, buffers[member]]
 
     own = set(members)
-    inputs = [tensor for tensor in buffers if tensor not in own]
+    literals = {
+        buffer: x for tensor, buffer in buffers.items() if (x := _literal(tensor)) is not None
+    }
+    inputs = [tensor for tensor in buffers if tensor not in own and buffers[tensor] not in literals]
+    if literals:
+        nests = [_with_literals(nest, literals) for nest in nests]
     out = temporaries.pop()
     root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*nests), alloc_buffers=temporaries)
     body = s_tir.SBlockRealize([], True, root)
@@ -257,6 +275,17 @@ def _merged(graph: Graph, builder: relax.BlockBuilder, members: list[relax.Var])
     )
     callee = builder.add_func(s_tir.renew_defs(function), "_".join(["fused", *names[-4:]]))
     return relax.call_tir(callee, [*inputs, *sizes], members[-1].ty)
+
+
+def _with_literals(nest: tirx.Stmt, literals: dict[Any, tirx.Expr]) -> tirx.Stmt:
+    def without_reads(block: s_tir.SBlock) -> s_tir.SBlock:
+        reads = [region for region in block.reads if region.source not in literals]
+        return s_tir.SBlock(
+            block.iter_vars, reads, block.writes, block.name_hint, block.body, block.init
+        )
+
+    loads = tvm.ir.TensorLoad, lambda load: literals.get(load.source, load)
+    return tvm_ffi.structural_map(nest, [loads, (s_tir.SBlock, without_reads)])
 
 
 def _with_arguments(function: tirx.PrimFunc, actual: list[Any]) -> tirx.PrimFunc:

@@ -49,6 +49,8 @@ def nonzero_static(g: Call, x: Tensor, size: Size, fill_value: int) -> Tensor:
 @converts("masked_select")
 def masked_select(g: Call, x: Tensor, mask: Tensor) -> Tensor:
     shape = T.broadcast_shape(x.shape, mask.shape)
+    if x.shape != tuple(shape):  # export bounds the count by the size of `x` before it broadcasts
+        g.numbers.misjudged |= g.numbers.unknown(g.example.shape[0])
     return T.pick(T.flatten(T.broadcast_to(x, shape)), T.flat_nonzero(T.broadcast_to(mask, shape)))
 
 
