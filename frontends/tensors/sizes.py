@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 #: No tensor is this long.
 LARGEST_EXTENT = 2**48
-#: Longer sums are not multiplied out.
+#: A longer sum becomes an atom, so that no operation takes longer as a model goes on.
 MOST_TERMS = 16
 #: How many nested minima, maxima and quotients a proof looks into.
 PROOF_DEPTH = 3
@@ -56,7 +56,7 @@ class Symbolic:
     def __mul__(self, other: Size) -> Size:
         left, right = self.terms, terms_of(other)
         if len(left) * len(right) > MOST_TERMS and len(right) > 1:
-            left, right = (terms_of(_atom("whole", [x], _interval(x, {}))) for x in (self, other))
+            left, right = terms_of(_whole(self)), terms_of(_whole(other))
         return _polynomial((a + b, p * q) for a, p in left for b, q in right)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -110,7 +110,12 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
         factors[tuple(sorted(atoms, key=lambda atom: atom.serial))] += factor
     kept = [(atoms, factor) for atoms, factor in factors.items() if factor]
     kept.sort(key=lambda term: (-len(term[0]), [atom.serial for atom in term[0]]))
-    return Symbolic(tuple(kept)) if kept and kept[0][0] else factors[()]
+    size = Symbolic(tuple(kept)) if kept and kept[0][0] else factors[()]
+    return size if len(kept) <= MOST_TERMS else _whole(size)
+
+
+def _whole(size: Size) -> Size:
+    return _atom("whole", [size], _interval(size, {}))
 
 
 def of_atom(atom: Atom) -> Symbolic:

@@ -7,6 +7,7 @@ reads past the checks and the updates in place that they must stay behind or ahe
 import bisect
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, lru_cache
@@ -26,6 +27,8 @@ from .storage import IN_PLACE, Storage
 
 #: Scheduling a kernel takes time in the square of its stages.
 MOST_MEMBERS = 32
+#: How often a value may stand in the formula of its group, if a schedule inlines everything.
+MOST_COPIES = 32
 
 
 class _Kind(Enum):
@@ -42,6 +45,8 @@ class _Traits:
     kind: _Kind
     #: The arguments whose elements it reads each at its own position.
     aligned: frozenset[int]
+    #: How often it mentions each argument.
+    mentions: Sequence[int] = (1,)
 
 
 @dataclass(eq=False)
@@ -85,6 +90,8 @@ def _traits_of(function: tirx.PrimFunc) -> _Traits | None:
     if not nests or len(stages) < len(nests):
         return None
     reductions = [stage for stage in stages if stage.reduced]
+    sources = [load.source for stage in stages for load in stage.loads]
+    counts = [sum(map(parameter.same_as, sources)) for parameter in function.params]
     if not reductions:
         last = stages[-1]
 
@@ -100,12 +107,15 @@ def _traits_of(function: tirx.PrimFunc) -> _Traits | None:
             )
 
         return _Traits(
-            _Kind.FORMULA, frozenset(i for i, x in enumerate(function.params) if is_aligned(x))
+            _Kind.FORMULA,
+            frozenset(i for i, x in enumerate(function.params) if is_aligned(x)),
+            counts,
         )
     reads_once = function.attrs.get("op_pattern") == INJECTIVE or len(reductions) > 1
     return _Traits(
         _Kind.PRODUCT if not reads_once and _repeats_loads(reductions[0]) else _Kind.REDUCTION,
         frozenset(),
+        counts,
     )
 
 
@@ -125,6 +135,7 @@ class _Partition:
         self._traits: dict[relax.Var, _Traits] = {}
         #: Values whose elements the root of their group reads each at its own position.
         self._aligned: set[relax.Var] = set()
+        self._copies: dict[relax.Var, int] = {}
         self._of_kernel = cache(lambda callee: _traits_of(graph.mod[callee]))
         self._overwrites: dict[relax.Expr, list[int]] = defaultdict(list)
         self._storage = storage
@@ -150,15 +161,21 @@ class _Partition:
         group = self.groups.get(users[0]) if users else None
         joins = group is not None and all(self.groups.get(user) is group for user in users)
         is_aligned = joins and all(self._reads_aligned(user, variable) for user in users)
+        copies = sum(self._copies_in(user, variable) for user in set(users)) if joins else 1
+        joins = joins and copies <= MOST_COPIES
         if group is None or not joins or not self._may_join(group, variable, users, is_aligned):
             if is_reshape:
                 return
-            group, is_aligned = _Group(variable), True
+            group, is_aligned, copies = _Group(variable), True, 1
         group.members.append(variable)
         group.reduces |= traits.kind is not _Kind.FORMULA
-        self.groups[variable] = group
+        self.groups[variable], self._copies[variable] = group, copies
         if is_aligned:
             self._aligned.add(variable)
+
+    def _copies_in(self, user: relax.Var, variable: relax.Var) -> int:
+        pairs = zip(_arguments(self.graph.values[user]), self._traits[user].mentions, strict=False)
+        return self._copies[user] * sum(count for each, count in pairs if each.same_as(variable))
 
     def _reads_aligned(self, user: relax.Var, variable: relax.Var) -> bool:
         arguments = _arguments(self.graph.values[user])
