@@ -31,7 +31,7 @@ setup(
     extras_require={
         "torch": TORCH,
         "cuda": ["cuda-bindings"],
-        "test": [*TEST, "expecttest", "matplotlib"],
+        "test": [*TEST, "expecttest", "huggingface_hub", "matplotlib"],
         "bench": [*TORCH, "jax", "matplotlib", "onnxruntime", "torch_geometric"],
     },
     entry_points={

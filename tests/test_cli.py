@@ -1,5 +1,6 @@
 """The tvmc command."""
 
+import io
 import json
 import os
 import resource
@@ -263,3 +264,25 @@ def test_pytorch_files(suffix, succeeds, fails):
     assert_outputs(outputs(), [rows_add(**INPUTS)])
     os.truncate(name, os.path.getsize(name) // 2)
     assert name in fails("compile", name, *options)
+
+
+def test_no_input_of_a_compile_is_overwritten(fails):
+    proto = parse("(float[2] x) => (float[2] y) { y = Add(x, w) }")
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([3, 4]), "w"))
+    onnx.save(proto, "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    Path("cpu.json").write_text('{"kind": "llvm"}')
+    for output in ("m.data", "cpu.json"):
+        before = Path(output).read_bytes()
+        assert "overwrite" in fails("compile", "m.onnx", "--target", "cpu.json", "-o", output)
+        assert Path(output).read_bytes() == before
+
+
+def test_outputs_are_appended_to_a_redirected_stream():
+    Path("log").write_bytes(b"earlier")
+    with open("log", "ab") as log:
+        assert main(["run", "module.tar", "-i", "in.npz", "-o", f"/dev/fd/{log.fileno()}"]) == 0
+    before, written = Path("log").read_bytes()[:7], Path("log").read_bytes()[7:]
+    assert before == b"earlier"
+    np.testing.assert_array_equal(
+        np.load(io.BytesIO(written))["output_0"], rows_add(**rows_add_inputs())
+    )

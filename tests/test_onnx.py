@@ -203,6 +203,21 @@ def test_external_data(tmp_path):
         ts.from_onnx(path)
 
 
+def test_external_data_in_a_cache_of_links(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir(), snapshot.mkdir()
+    proto = parse(WEIGHTED)
+    proto.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.float32([3, 4]), "w.1"))
+    onnx.save(proto, blobs / "a1", save_as_external_data=True, location="weights", size_threshold=0)
+    (snapshot / "model.onnx").symlink_to("../blobs/a1")
+    (snapshot / "weights").symlink_to((blobs / "weights").rename(blobs / "b2"))
+    assert build(snapshot / "model.onnx")(np.float32([1, 2])).tolist() == [[3], [8]]
+    (snapshot / "weights").unlink()
+    (snapshot / "weights").symlink_to((blobs / "b2").rename(tmp_path / "elsewhere"))
+    with pytest.raises(ValueError, match="external data"):
+        ts.from_onnx(snapshot / "model.onnx")
+
+
 def test_local_functions_are_inlined():
     proto = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18, "local": 1]>
         main (float[2] x) => (float[2] out) { out = local.Twice(x) }

@@ -92,6 +92,7 @@ ERRORS = [
     ("y = ConstantOfShape(a)", [i64([2**46])], MemoryError, "more memory"),
     ("y = Pad(a, b)", [f32([1]), i64([-2, 0])], ValueError, "negative size -1"),
     ("y = Gather(a, b)", [f32([]), i64([0])], IndexError, r"\[0, 0\)"),
+    ("y = ScatterND(a, b, c)", [f32([]), i64([[3]]), f32([1])], IndexError, "index 3"),
     ("y = TopK(a, b)", [f32([1]), i64([2])], ValueError, "cannot take 2 of 1"),
     ("y = TensorScatter(a, b, c)", [floats(1, 4, 2), floats(1, 1, 2), i64([-1])], IndexError, "-1"),
 ]

@@ -58,6 +58,21 @@ def test_a_result_does_not_follow_a_written_input(function, route):
     assert (result[0] if isinstance(result, tuple) else result).tolist() == [2, 2]
 
 
+@pytest.mark.parametrize("route", ["from_pytorch", "backend"])
+def test_a_result_does_not_follow_a_buffer(route):
+    class Sums(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("sums", torch.zeros(2))
+
+        def forward(self, index, values):
+            return keep_then_clear(self.sums, index, values)
+
+    inputs = INDEX, numbered(3)
+    run = through_backend(Sums()) if route == "backend" else compiled(Sums(), *inputs)
+    assert [run(*inputs).tolist() for _ in range(2)] == [[2, 1], [2, 1]]
+
+
 def test_a_written_input_that_is_returned_is_not_copied():
     inputs = numbered(2), INDEX, numbered(3)
     assert (
@@ -217,6 +232,19 @@ def test_integers_wrap():
         return a // b, a % b, -a, a.abs(), a.int() - b.int() * 7
 
     check(function, tensor([-(2**63), 7, -7, 2**31]), tensor([-1, -2, 2, 2**30]))
+
+
+def test_unsigned_constants_in_a_fused_scatter():
+    def function(x, index):
+        terms = (
+            torch.where(x < 0, x, x + 250),
+            torch.where(x >= 0, x // 3, x % 7),
+            -x.sign(),
+            x.abs(),
+        )
+        return [x.new_zeros(2).index_add(0, index, each) for each in terms]
+
+    check(function, tensor([0, 200, 9], dtype=torch.uint8), INDEX)
 
 
 def test_floats_are_not_simplified_as_reals():

@@ -97,5 +97,7 @@ def test_options_reach_the_compiler():
     inputs = torch.ones(3), tensor([1, 9])
     with pytest.raises(IndexError, match="9"):
         with_backend(add)(*inputs)
+    with pytest.raises(Exception, match="out_of_range must be"):
+        with_backend(add, options={"out_of_range": "skip"})(*inputs)
     dropping = with_backend(add, options={"out_of_range": "drop"})
     torch.testing.assert_close(dropping(*inputs), tensor([1.0, 2.0, 1.0]))

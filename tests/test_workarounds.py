@@ -40,7 +40,7 @@ def stock(formula, *arrays):
     ],
 )
 def test_floats_are_taken_for_reals(formula, wrong):
-    """topi/ieee.py and frontends/tensors/scalars.py"""
+    """topi/safeguards.py and frontends/tensors/scalars.py"""
     assert stock(formula, np.float32([np.nan]), np.float32([1])) == [wrong]
 
 

@@ -8,6 +8,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import secrets
 import shutil
 import tarfile
@@ -92,9 +93,15 @@ def read(path: StrPath) -> Contents:
 def replace_file(path: StrPath) -> Iterator[IO[bytes]]:
     """A file to write, which takes the place of `path` only once it is complete and on disk."""
     try:
-        if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device, or an error
-            with open(path, "wb") as file:
-                yield file
+        is_descriptor = re.fullmatch(
+            r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+", os.path.abspath(path)
+        )
+        if is_descriptor or (os.path.exists(path) and not os.path.isfile(path)):
+            # A stream, a device or an error. The shell may have opened it to append to a file.
+            with open(path, "ab") as stream, tempfile.TemporaryFile() as whole:
+                yield whole
+                whole.seek(0)
+                shutil.copyfileobj(whole, stream)
             return
         destination = Path(path).resolve()
         partial = destination.with_name(f".{secrets.token_hex(8)}.partial")

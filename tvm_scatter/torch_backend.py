@@ -24,6 +24,8 @@ from tvm_scatter.frontends.pytorch.converters import name_of
 from tvm_scatter.frontends.pytorch.decompositions import decompositions
 from tvm_scatter.frontends.pytorch.examples import DTYPES, dtype_of, memory_order, owner_of
 from tvm_scatter.frontends.pytorch.importer import Importer, has_converter
+from tvm_scatter.target import parse_target
+from tvm_scatter.topi.build import Options
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +39,7 @@ def backend(
     graph: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable:
     """Compile one captured graph. `options` are keyword arguments for `tvm_scatter.compile`."""
-    inspect.signature(compile_module).bind(
-        None, **options or {}
-    )  # a wrong option is no reason to fall back
+    _check_options(options or {})
     values = [node.meta.get("example_value") for node in graph.graph.nodes]
     if any(tensor.grad_fn is not None for tensor in _tensors(values)):
         logger.info("a graph that needs gradients stays with PyTorch; use torch.no_grad()")
@@ -48,6 +48,13 @@ def backend(
         partial(_compile_graph, options=options or {}), decompositions()
     )
     return lower(graph, example_inputs)
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    """A wrong option is an error, where a failure to build would leave the graph to PyTorch."""
+    inspect.signature(compile_module).bind(None, **options)
+    Options(out_of_range=options.get("out_of_range", "raise"))
+    parse_target(options.get("target", "llvm"))
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:

@@ -1,12 +1,15 @@
 """Reading a model, and the types and tensors in it."""
 
 import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx.external_data_helper
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 DEFAULT_DOMAINS = ("", "ai.onnx")
 
@@ -31,13 +34,47 @@ def load_model(source: onnx.ModelProto | str | os.PathLike[str]) -> onnx.ModelPr
     return onnx.inliner.inline_local_functions(model) if model.functions else model
 
 
-def _read(path: str) -> onnx.ModelProto:
+def _parse(path: str) -> onnx.ModelProto:
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        return onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError as error:
         raise ValueError(f"{path} is not an ONNX model, or is truncated") from error
+
+
+def _external_tensors(message: Any) -> Iterator[tuple[onnx.TensorProto, Any]]:
+    """Each tensor within `message` that is stored in a file, and the entry that names the file."""
+    if isinstance(message, onnx.TensorProto):
+        if onnx.external_data_helper.uses_external_data(message):
+            yield from ((message, each) for each in message.external_data if each.key == "location")
+        return
+    for field, value in message.ListFields():
+        if field.type == field.TYPE_MESSAGE:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from _external_tensors(part)
+
+
+def external_files(path: str) -> set[str]:
+    locations = {entry.value for _, entry in _external_tensors(_parse(path))}
+    return {os.path.join(os.path.dirname(path), each) for each in locations}
+
+
+def _read(path: str) -> onnx.ModelProto:
+    model, folder, real_folder = (
+        _parse(path),
+        Path(path).absolute().parent,
+        Path(path).resolve().parent,
+    )
     try:
-        onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
+        for tensor, location in list(_external_tensors(model)):
+            # In a model hub's cache, the model and its data are both links into one other folder.
+            data = (folder / location.value).resolve()
+            is_linked = os.path.islink(path) and data.is_relative_to(real_folder)
+            if is_linked:
+                location.value = str(data.relative_to(real_folder))
+            onnx.external_data_helper.load_external_data_for_tensor(
+                tensor, str(real_folder if is_linked else folder)
+            )
+            tensor.data_location = onnx.TensorProto.DEFAULT
     except (onnx.checker.ValidationError, OSError, ValueError) as error:
         raise ValueError(f"cannot read the external data of {path}: {error}") from error
     return model

@@ -90,7 +90,6 @@ from .layout import (
     flip,
     move_axis,
     narrow,
-    pad,
     permute,
     remap,
     require_shape,
@@ -107,6 +106,7 @@ from .layout import (
     window,
 )
 from .module import Refusals, finish
+from .padding import pad
 from .products import einsum, grouped_matmul, matmul
 from .random import normal, uniform
 from .reductions import (

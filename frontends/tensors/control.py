@@ -14,7 +14,8 @@ from .compute import value_of
 from .creation import arange, full
 from .graph import current
 from .indexing import pick, scatter_slices
-from .layout import along, pad, reshape, unsqueeze, window
+from .layout import along, reshape, unsqueeze, window
+from .padding import pad
 from .sizes import Size
 from .tensor import Operand, Tensor, constant
 

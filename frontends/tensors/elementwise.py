@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from ...topi.ieee import negated
 from ...topi.kernel import Expr, bytes_of
 from ...topi.numbers import bits_of, bits_type, from_bits
+from ...topi.safeguards import negated
 from . import scalars, sizes
 from .compute import At, Elements, compute
 from .layout import broadcast_shape, broadcast_steps, stepped

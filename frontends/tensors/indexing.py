@@ -10,7 +10,7 @@ from ...topi.geometry import INDEX_TYPES
 from ...topi.kernel import Expr
 from . import sizes
 from .compute import At, Elements, call, compute
-from .creation import arange, full
+from .creation import arange, full, read_size
 from .elementwise import cast
 from .graph import current
 from .layout import (
@@ -24,6 +24,7 @@ from .layout import (
     unsqueeze,
     window,
 )
+from .reductions import total
 from .tensor import Operand, Tensor, constant, is_small, replaced
 
 
@@ -110,6 +111,13 @@ def pick_elements(x: Tensor, index: Tensor, axis: int) -> Tensor:
     return compute("pick", index.shape, x.dtype, element, x, index)
 
 
+def _unchanged(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
+    """The result of a scatter with no cell or no update. Any index into an empty axis is bad."""
+    if not updates.is_empty:
+        read_size(total(checked(_as_index(index), 0)))  # reading it keeps the check in the model
+    return x
+
+
 def scatter_elements(
     x: Tensor,
     index: Tensor,
@@ -120,8 +128,8 @@ def scatter_elements(
     wrap: bool = True,
 ) -> Tensor:
     updates = expect_shape(updates, index.shape, "updates of a scatter")
-    if index.is_empty:
-        return x
+    if index.is_empty or x.is_empty:
+        return _unchanged(x, index, updates)
     options = {"include_self": include_self, "wrap_negative": wrap}
     scatter = partial(op.scatter_elements, axis=x.axis(axis), reduction=reduction, **options)
     return call(scatter, x.shape, x.dtype, x, _as_index(index), updates)
@@ -138,8 +146,8 @@ def scatter_nd(
 ) -> Tensor:
     shape = [*x.shape[:axis], *tuples.shape[:-1], *x.shape[axis + _depth(x, tuples, axis) :]]
     updates = expect_shape(updates, shape, "updates of a scatter")
-    if updates.is_empty:
-        return x
+    if updates.is_empty or x.is_empty:
+        return _unchanged(x, tuples, updates)
     options = {"include_self": include_self, "wrap_negative": wrap}
     scatter = partial(op.scatter_nd, axis=axis, reduction=reduction, **options)
     return call(scatter, x.shape, x.dtype, x, _as_index(tuples), updates)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from ...topi.ieee import equal, negated
 from ...topi.kernel import bytes_of
 from ...topi.numbers import HALF_TYPES, bits_of, dtype_of, from_bits, rounded_bits
 from ...topi.reductions import ADD, MAX, MIN, MUL, wrapping
+from ...topi.safeguards import equal, negated
 
 Formula = Callable[..., tirx.Expr]
 
@@ -29,6 +29,11 @@ def is_float(x: tirx.Expr) -> bool:
 
 def like(x: tirx.Expr, number: float) -> tirx.Expr:
     return tirx.const(number, dtype_of(x))
+
+
+def below_zero(x: tirx.Expr) -> tirx.Expr:
+    """TVM fails on a select by `unsigned < 0`."""
+    return tirx.const(False) if dtype_of(x)[0] == "u" else x < like(x, 0)
 
 
 def is_nan(x: tirx.Expr) -> tirx.Expr:
@@ -68,12 +73,12 @@ def negative(x: tirx.Expr) -> tirx.Expr:
 
 
 def absolute(x: tirx.Expr) -> tirx.Expr:
-    return tirx.abs(x) if is_float(x) else tirx.Select(x < like(x, 0), negative(x), x)
+    return tirx.abs(x) if is_float(x) else tirx.Select(below_zero(x), negative(x), x)
 
 
 def sign(x: tirx.Expr) -> tirx.Expr:
     unit = tirx.Select(like(x, 0) < x, like(x, 1), x)
-    return unit if dtype_of(x)[0] == "u" else tirx.Select(x < like(x, 0), like(x, -1), unit)
+    return tirx.Select(below_zero(x), negative(like(x, 1)), unit)
 
 
 def copysign(x: tirx.Expr, other: tirx.Expr) -> tirx.Expr:
@@ -106,7 +111,7 @@ def fmod(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
 def _rounded_up(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
     """Whether dividing toward zero gives more than the floor."""
     rest, zero = fmod(a, b), like(a, 0)
-    return ((rest < zero) & (zero < b)) | ((zero < rest) & (b < zero))
+    return (below_zero(rest) & (zero < b)) | ((zero < rest) & below_zero(b))
 
 
 def remainder(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:

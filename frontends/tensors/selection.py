@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from tvm import relax, tirx
 
-from ...topi.ieee import negated
 from ...topi.kernel import Expr, all_of
+from ...topi.safeguards import negated
 from . import elementwise as ew
 from . import scalars, sizes
 from .compute import At, Elements, call, compute

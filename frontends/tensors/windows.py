@@ -13,7 +13,8 @@ from . import scalars, sizes
 from .compute import At, Elements, compute, over
 from .creation import arange, full, require
 from .indexing import pick_elements, scatter_slices
-from .layout import along, expect_shape, flatten, flip, pad, permute, remap, reshape
+from .layout import along, expect_shape, flatten, flip, permute, remap, reshape
+from .padding import pad
 from .reductions import arg_extreme, extreme, ordered_keys, total
 from .selection import unravel
 from .sizes import Shape, Size

@@ -8,8 +8,8 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from ..ieee import with_float_rules
 from ..kernel import Array, Expr, Kernel, find_all, same, substitute
+from ..safeguards import safeguarded
 from ..stages import Stage, nests_of, stage_of
 from .loops import emit_elementwise, in_parallel
 from .reduction import emit_reduction
@@ -26,9 +26,7 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     steps = _inline([stage_of(nest) or nest for nest in nests], function.params)
     if not any(isinstance(each, Stage) for each in steps):
         return function
-    steps = [
-        replace(x, value=with_float_rules(x.value)) if isinstance(x, Stage) else x for x in steps
-    ]
+    steps = [replace(x, value=safeguarded(x.value)) if isinstance(x, Stage) else x for x in steps]
     kernel = Kernel()
     while steps:
         step = steps.pop(0)

@@ -1,12 +1,14 @@
 """Compile a model into a package."""
 
 import argparse
+import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tvm_scatter as ts
 from tvm_scatter.cli.outputs import check_output
+from tvm_scatter.frontends.onnx.loading import external_files
 from tvm_scatter.package import replace_file
 
 _SUFFIXES = {"onnx": (".onnx",), "pytorch": (".pt2", ".pt", ".pth", ".ts", ".zip")}
@@ -65,9 +67,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     dumps = {f"{arguments.output}.{name}": name for name in arguments.dump_code}
-    for path in (arguments.output, *dumps):
-        check_output(path, [arguments.model])
     target = arguments.target
+    inputs = [arguments.model, target if target.endswith(".json") else None]
+    if any(map(os.path.isfile, (arguments.output, *dumps))) and _format_of(arguments) == "onnx":
+        inputs += external_files(arguments.model)
+    for path in (arguments.output, *dumps):
+        check_output(path, inputs)
     if target.endswith(".json"):
         target = Path(target).read_text(encoding="utf-8-sig")
 
@@ -118,8 +123,7 @@ def _parse_code_formats(text: str) -> list[str]:
 
 def _import_model(arguments: argparse.Namespace) -> Any:
     path, overrides = arguments.model, arguments.input_shapes
-    Path(path).stat()  # a missing file is the first thing to say
-    if (arguments.model_format or _format_by_suffix(path)) == "onnx":
+    if _format_of(arguments) == "onnx":
         shapes = {name: given.shape for name, given in overrides.items()}
         dtypes = {name: given.dtype for name, given in overrides.items() if given.dtype}
         return ts.from_onnx(path, shapes, dtypes)
@@ -129,7 +133,11 @@ def _import_model(arguments: argparse.Namespace) -> Any:
     return ts.from_pytorch(path, infos or None)
 
 
-def _format_by_suffix(path: str) -> str:
+def _format_of(arguments: argparse.Namespace) -> str:
+    path = arguments.model
+    Path(path).stat()  # a missing file is the first thing to say
+    if arguments.model_format:
+        return arguments.model_format
     for name, suffixes in _SUFFIXES.items():
         if path.lower().endswith(suffixes):
             return name

@@ -11,7 +11,7 @@ from .. import op
 from ..topi import dense
 from ..topi.build import OPAQUE, Options
 from ..topi.dense.exponential import with_vector_exp
-from ..topi.ieee import with_float_rules
+from ..topi.safeguards import safeguarded
 from .adopt import AdoptScatters, CheckGathers
 from .failures import NameKernels, blaming, origin_of
 from .formula import LEGALIZATIONS
@@ -19,8 +19,8 @@ from .fusion import FuseKernels
 from .idioms import SimplifyScatters
 from .lower import lowering
 from .memory import AcceptUnaligned, RoundAllocations
+from .separation import SeparateStorage
 from .sorts import LowerSortsAndScans
-from .storage import SeparateStorage
 
 
 def pipeline(
@@ -98,9 +98,9 @@ def _schedules(target: tvm.target.Target) -> list[tvm.transform.Pass]:
     gpu = dlight.gpu
     rules = gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()
 
-    def keep_float_rules(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
+    def safeguard(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
         is_ours = function.attrs.get("op_pattern") == OPAQUE
-        return function if is_ours else function.with_body(with_float_rules(function.body))
+        return function if is_ours else function.with_body(safeguarded(function.body))
 
-    exact = tirx.transform.prim_func_pass(keep_float_rules, opt_level=0, name="KeepFloatRules")
+    exact = tirx.transform.prim_func_pass(safeguard, opt_level=0, name="Safeguard")
     return [dlight.ApplyDefaultSchedule(*rules), exact]

@@ -11,10 +11,10 @@ from tvm import relax, tirx
 
 from .. import op
 from ..topi.build import parameter
-from ..topi.ieee import with_float_rules
 from ..topi.kernel import Array, Expr, find_all, product, same
 from ..topi.numbers import FLOAT_TYPES, INTEGER_TYPES
 from ..topi.operand import Operand
+from ..topi.safeguards import safeguarded
 from .formula import Formula, formula_of
 from .graph import Graph, is_constant
 
@@ -87,7 +87,7 @@ class Producers:
             return formula.operand(operand_of)
 
         whole = expand(tensor, repeated=False, copies=1)
-        return replace(whole, read=lambda at: with_float_rules(whole.read(at))) if exact else whole
+        return replace(whole, read=lambda at: safeguarded(whole.read(at))) if exact else whole
 
     def _repeats(self, result: relax.Expr, source: relax.Expr) -> bool:
         """Whether computing `result` may read an element of `source` many times."""

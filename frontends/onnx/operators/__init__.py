@@ -12,6 +12,7 @@ from . import (  # noqa: F401
     quantization,
     recurrent,
     reductions,
+    resizing,
     sampling,
     sequences,
     spectra,

@@ -1,7 +1,7 @@
-"""Keeps TVM's simplifier from treating floats as real numbers.
+"""Rewrites that keep TVM from mistreating a formula, once constants and producers are in it.
 
-It takes `x - x` and `0 * x` for 0, `(x + y) - y` for `x`, `x == x` for true and `not x < y` for
-`y <= x`, none of which holds for NaN or infinities.
+Its simplifier takes `x - x` and `0 * x` for 0, `(x + y) - y` for `x`, `x == x` for true and
+`not x < y` for `y <= x`, none of which holds for NaN or infinities.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from .kernel import Expr, find_all
+from .kernel import Expr, constant, find_all, index
 from .numbers import FLOAT_TYPES, bits_of, dtype_of, unfolded, wrapped_to
 
 _COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
@@ -63,17 +63,26 @@ def _reinterpretation(call: tirx.Expr) -> tirx.Expr:
     )
 
 
+def _signed(test: tirx.Expr) -> tirx.Expr:
+    """The simplifier subtracts the sides of a test, and fails or aborts on an unsigned literal."""
+    sides = test.a, test.b
+    is_narrow = dtype_of(test.a) in ("uint8", "uint16", "uint32")
+    has_literal = any(constant(side) is not None for side in sides)
+    return type(test)(*map(index, sides)) if is_narrow and has_literal else test
+
+
 _RULES = [
+    ((tirx.LT, tirx.LE, tirx.GT, tirx.GE), _signed),
     (tvm.ir.Call, _reinterpretation),
     ((tirx.Mul, tirx.Div, tirx.Mod), _scaling),
     (tirx.Sub, _difference),
-    (tirx.EQ, lambda x: equal(x.a, x.b) if _is_float(x.a) else x),
-    (tirx.NE, lambda x: negated(equal(x.a, x.b)) if _is_float(x.a) else x),
+    (tirx.EQ, lambda x: equal(x.a, x.b) if _is_float(x.a) else _signed(x)),
+    (tirx.NE, lambda x: negated(equal(x.a, x.b)) if _is_float(x.a) else _signed(x)),
     (tirx.Not, lambda x: negated(x.a) if _compares_floats(x.a) else x),
     (tirx.Or, lambda x: x.a | x.b if _compares_floats(x) else x),
 ]
 
 
-def with_float_rules(root: Any) -> Any:
+def safeguarded(root: Any) -> Any:
     """An equal expression or statement, in forms that the simplifier leaves alone."""
     return tvm_ffi.structural_map(root, _RULES)
