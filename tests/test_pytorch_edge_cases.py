@@ -247,6 +247,14 @@ def test_unsigned_constants_in_a_fused_scatter():
     check(function, tensor([0, 200, 9], dtype=torch.uint8), INDEX)
 
 
+def test_a_select_on_computed_positions():
+    def function(x):
+        places = torch.arange(x.shape[0]).float() / x.shape[0]
+        return torch.where(places < 0.5, x, places), x[(places * 2).long()]
+
+    assert_same(with_dynamic_rows(function), function, numbered(5))
+
+
 def test_floats_are_not_simplified_as_reals():
     def function(x, y, index):
         terms = (

@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import tirx
 
 from .kernel import Expr, constant, find_all, index
-from .numbers import FLOAT_TYPES, bits_of, dtype_of, unfolded, wrapped_to
+from .numbers import FLOAT_TYPES, bits_of, dtype_of, from_bits, unfolded, wrapped_to
 
 _COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
 
@@ -41,7 +41,13 @@ def _hiding_zero(factor: Expr) -> Expr:
 
 
 def _scaling(node: tirx.Expr) -> Expr:
-    return type(node)(_hiding_zero(node.a), _hiding_zero(node.b)) if _is_float(node) else node
+    if not _is_float(node):
+        return node
+    factors = node.a, node.b
+    if not find_all(node, tvm.ir.TensorLoad) and all(find_all(x, tirx.Var) for x in factors):
+        # TVM would bound this product of positions and sizes as if in integers, and fail.
+        return type(node)(*(from_bits(bits_of(x), dtype_of(x)) for x in factors))
+    return type(node)(*map(_hiding_zero, factors))
 
 
 def _difference(node: tirx.Expr) -> Expr:

@@ -46,7 +46,9 @@ def _greatest_common_divisor(a: Tensor, b: Tensor) -> Tensor:
         rest = T.pointwise("remainder", a.dtype, T.scalars.fmod, a, b)  # 0 where `b` is
         return [T.any_of(rest), T.where(b, b, a), rest]
 
-    return T.repeat([T.constant(True), T.absolute(a), T.absolute(b)], euclid)[1]
+    shape = T.broadcast_shape(a.shape, b.shape)
+    start = (T.broadcast_to(T.absolute(x), shape) for x in (a, b))
+    return T.repeat([T.constant(True), *start], euclid)[1]
 
 
 _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
