@@ -55,7 +55,9 @@ def page():
         plain=", ".join(name for name, cells in described.items() if not any(cells)),
         expanded=", ".join(expanded),
         refused=", ".join(name for name in others if name not in expanded),
-        pytorch=", ".join(f"`{name}`" for name in sorted(families, key=lambda x: x.strip("_"))),
+        pytorch=", ".join(
+            f"`{name}`" for name in sorted(families, key=lambda x: (x.strip("_"), x))
+        ),
     )
 
 

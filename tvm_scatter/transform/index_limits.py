@@ -28,7 +28,8 @@ def index_limits(mod: tvm.IRModule, known_sizes: Container[Expr]) -> dict[relax.
 
     Where one size cannot say it, the limit is 1: all zeros.
     """
-    main = CheckGathers()(AdoptScatters()(mod))["main"]
+    mod = CheckGathers()(AdoptScatters()(mod))
+    main = mod["main"]
     limits: dict[relax.Var, Expr] = {}
 
     def restrict(tensor: Any, size: tirx.Expr) -> None:
