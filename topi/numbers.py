@@ -16,6 +16,10 @@ def dtype_of(value: tirx.Expr) -> str:
     return str(value.ty.dtype)
 
 
+def is_float(value: tirx.Expr) -> bool:
+    return dtype_of(value) in FLOAT_TYPES
+
+
 def bits_type(dtype: str) -> str:
     return f"uint{8 * bytes_of(dtype)}"
 

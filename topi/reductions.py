@@ -15,19 +15,16 @@ from .numbers import (
     INTEGER_TYPES,
     bits_type,
     dtype_of,
+    is_float,
     wrapped_to,
 )
 
 Combine = Callable[[Expr, Expr], Expr]
 
 
-def _is_float(value: Expr) -> bool:
-    return dtype_of(value) in FLOAT_TYPES
-
-
 def wrapping(operation: Combine) -> Combine:
     def combine(total: Expr, value: Expr) -> Expr:
-        if _is_float(total):
+        if is_float(total):
             return operation(total, value)
         # TVM tells LLVM that no operation of 32 bits or more overflows, not even an unsigned one,
         # so `0u - x` would be 0. Narrow integers cannot overflow in 64 bits. Those of 64 bits do
@@ -42,7 +39,7 @@ def wrapping(operation: Combine) -> Combine:
 
 def _extreme(of_integers: Combine, beats: Combine) -> Combine:
     def combine(total: Expr, value: Expr) -> Expr:
-        if not _is_float(total):
+        if not is_float(total):
             return of_integers(total, value)
         # No value beats a NaN total, so a NaN stays once it is in.
         # This test for a number is one instruction, in vectors too.

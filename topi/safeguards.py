@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import tirx
 
 from .kernel import Expr, constant, find_all, index
-from .numbers import FLOAT_TYPES, bits_of, dtype_of, from_bits, unfolded, wrapped_to
+from .numbers import bits_of, dtype_of, from_bits, is_float, unfolded, wrapped_to
 
 _COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
 
@@ -22,15 +22,11 @@ def negated(condition: Expr) -> Expr:
 
 
 def equal(a: Expr, b: Expr) -> tirx.Expr:
-    return (a <= b) & (b <= a) if _is_float(a) else tirx.EQ(a, b)
-
-
-def _is_float(value: Expr) -> bool:
-    return dtype_of(value) in FLOAT_TYPES
+    return (a <= b) & (b <= a) if is_float(a) else tirx.EQ(a, b)
 
 
 def _compares_floats(condition: Expr) -> bool:
-    return any(_is_float(each.a) for each in find_all(condition, _COMPARISONS))
+    return any(is_float(each.a) for each in find_all(condition, _COMPARISONS))
 
 
 def _hiding_zero(factor: Expr) -> Expr:
@@ -41,7 +37,7 @@ def _hiding_zero(factor: Expr) -> Expr:
 
 
 def _scaling(node: tirx.Expr) -> Expr:
-    if not _is_float(node):
+    if not is_float(node):
         return node
     factors = node.a, node.b
     if not find_all(node, tvm.ir.TensorLoad) and all(find_all(x, tirx.Var) for x in factors):
@@ -51,7 +47,7 @@ def _scaling(node: tirx.Expr) -> Expr:
 
 
 def _difference(node: tirx.Expr) -> Expr:
-    if not _is_float(node):
+    if not is_float(node):
         return node
     flip = tirx.const(-1, dtype_of(node))  # twice, which only the last compiler undoes
     return tirx.Sub(node.a, tirx.Mul(tirx.Mul(node.b, flip), flip))
@@ -59,7 +55,7 @@ def _difference(node: tirx.Expr) -> Expr:
 
 def _reinterpretation(call: tirx.Expr) -> tirx.Expr:
     """CUDA cannot reinterpret a literal, such as a constant that was fused in."""
-    if getattr(call.op, "name", "") != "tirx.reinterpret" or not _is_float(call.args[0]):
+    if getattr(call.op, "name", "") != "tirx.reinterpret" or not is_float(call.args[0]):
         return call
     if find_all(call, (tvm.ir.TensorLoad, tirx.Var)):
         return call
@@ -82,8 +78,8 @@ _RULES = [
     (tvm.ir.Call, _reinterpretation),
     ((tirx.Mul, tirx.Div, tirx.Mod), _scaling),
     (tirx.Sub, _difference),
-    (tirx.EQ, lambda x: equal(x.a, x.b) if _is_float(x.a) else _signed(x)),
-    (tirx.NE, lambda x: negated(equal(x.a, x.b)) if _is_float(x.a) else _signed(x)),
+    (tirx.EQ, lambda x: equal(x.a, x.b) if is_float(x.a) else _signed(x)),
+    (tirx.NE, lambda x: negated(equal(x.a, x.b)) if is_float(x.a) else _signed(x)),
     (tirx.Not, lambda x: negated(x.a) if _compares_floats(x.a) else x),
     (tirx.Or, lambda x: x.a | x.b if _compares_floats(x) else x),
 ]

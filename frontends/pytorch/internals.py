@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table, get_decompositions
+from torch._decomp import get_decompositions
 from torch._guards import detect_fake_mode
 from torch._prims_common import is_contiguous_or_false as is_surely_contiguous
 from torch._subclasses.fake_tensor import unset_fake_temporarily as real_tensors
@@ -24,10 +24,6 @@ __all__ = ["get_decompositions", "is_surely_contiguous", "real_tensors", "tree_l
 def schema_of(target: Any) -> Any:
     """None for anything but an operator."""
     return target._schema if isinstance(target, torch._ops.OpOverload) else None
-
-
-def all_decompositions() -> Mapping[Any, Callable[..., Any]]:
-    return decomposition_table
 
 
 #: A comparison by its name in `operator`, or "bool" for a test of truth; its operands; its outcome.

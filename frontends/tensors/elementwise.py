@@ -9,7 +9,7 @@ import numpy as np
 from tvm import tirx
 
 from ...topi.kernel import Expr, bytes_of
-from ...topi.numbers import bits_of, bits_type, from_bits
+from ...topi.numbers import bits_of, bits_type, from_bits, is_float
 from ...topi.safeguards import negated
 from . import scalars, sizes
 from .compute import At, Elements, compute
@@ -142,7 +142,7 @@ def _comparison(name: str, formula: Formula, on_arrays: Any, on_sizes: Any) -> O
 
 
 def _whole(formula: Formula) -> Formula:
-    return lambda x: formula(x) if scalars.is_float(x) else x
+    return lambda x: formula(x) if is_float(x) else x
 
 
 add = Operation("add", scalars.add, np.add, operator.add)

@@ -140,7 +140,7 @@ class Graph:
     def extents(self, shape: Shape) -> list[Expr]:
         for size in shape:
             self.require(sizes.at_most(0, size), "a computed shape has the negative size {}", size)
-        problem = f"a tensor of shape {sizes.describe('{}' for _ in shape)} is too large"
+        problem = f"a tensor of shape {sizes.blanks(shape)} is too large"
         self.require(sizes.fits_in_memory(shape), problem, *shape)
         return [self.extent(size) for size in shape]
 

@@ -38,7 +38,7 @@ def _require_inside(x: Tensor, index: Tensor, axis: int) -> None:
     if index.ndim != x.ndim:
         raise ValueError(f"indices must have the rank of data, {x.ndim}; got {index.ndim}")
     pairs = zip(replaced(index.shape, axis), replaced(x.shape, axis), strict=True)
-    blanks = sizes.describe("{}" for _ in x.shape)
+    blanks = sizes.blanks(x.shape)
     problem = f"indices: expected shape {blanks} or smaller off axis {axis}, got {blanks}"
     current().require(
         sizes.product(sizes.at_most(*p) for p in pairs), problem, *x.shape, *index.shape
@@ -53,21 +53,21 @@ def gather_elements(x: Tensor, index: Tensor, axis: int, wrap: bool = True) -> T
     return call(gather, index.shape, x.dtype, x, _as_index(index))
 
 
-def _depth(x: Tensor, tuples: Tensor, axis: int) -> int:
+def _addressed(x: Tensor, tuples: Tensor, axis: int) -> list[sizes.Size]:
+    """The shape of a gather's result, and of a scatter's updates."""
     depth = tuples.shape[-1] if tuples.shape else None
     if not isinstance(depth, int) or axis + depth > x.ndim:
         raise ValueError(
             "the last size of indices must be static and at most the rank of data, "
             f"{x.ndim - axis}; indices has shape {sizes.describe(tuples.shape)}"
         )
-    return depth
+    return [*x.shape[:axis], *tuples.shape[:-1], *x.shape[axis + depth :]]
 
 
 def gather_nd(x: Tensor, tuples: Tensor, axis: int = 0, wrap: bool = True) -> Tensor:
     """The slices that the tuples along the last axis of `tuples` address, from `axis` on."""
-    shape = [*x.shape[:axis], *tuples.shape[:-1], *x.shape[axis + _depth(x, tuples, axis) :]]
     gather = partial(op.gather_nd, axis=axis, wrap_negative=wrap)
-    return call(gather, shape, x.dtype, x, _as_index(tuples))
+    return call(gather, _addressed(x, tuples, axis), x.dtype, x, _as_index(tuples))
 
 
 def take(x: Tensor, index: Tensor, axis: int = 0, wrap: bool = True) -> Tensor:
@@ -144,8 +144,7 @@ def scatter_nd(
     include_self: bool = True,
     wrap: bool = True,
 ) -> Tensor:
-    shape = [*x.shape[:axis], *tuples.shape[:-1], *x.shape[axis + _depth(x, tuples, axis) :]]
-    updates = expect_shape(updates, shape, "updates of a scatter")
+    updates = expect_shape(updates, _addressed(x, tuples, axis), "updates of a scatter")
     if updates.is_empty or x.is_empty:
         return _unchanged(x, tuples, updates)
     options = {"include_self": include_self, "wrap_negative": wrap}

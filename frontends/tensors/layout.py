@@ -34,9 +34,8 @@ def remap(name: str, x: Tensor, shape: Shape, source: Callable[..., Any], *numbe
 
 
 def require_shape(actual: Shape, expected: Shape, what: str) -> None:
-    blanks = [sizes.describe("{}" for _ in shape) for shape in (expected, actual)]
     agrees = len(actual) == len(expected) and sizes.product(map(sizes.equal, actual, expected))
-    problem = f"{what}: expected shape {blanks[0]}, got {blanks[1]}"
+    problem = f"{what}: expected shape {sizes.blanks(expected)}, got {sizes.blanks(actual)}"
     current().require(agrees, problem, *expected, *actual)
 
 
@@ -54,8 +53,7 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
     if shape == x.shape:
         return x
     graph = current()
-    blanks = [sizes.describe("{}" for _ in each) for each in (x.shape, shape)]
-    problem = f"cannot reshape {blanks[0]} to the expected shape {blanks[1]}"
+    problem = f"cannot reshape {sizes.blanks(x.shape)} to the expected shape {sizes.blanks(shape)}"
     graph.require(sizes.equal(x.size, sizes.product(shape)), problem, *x.shape, *shape)
     if x.known is not None and sizes.is_static(*shape):
         return constant(x.known.reshape([sizes.static(size, "") for size in shape]), x.dtype)
@@ -125,10 +123,9 @@ def broadcast_shape(*shapes: Shape) -> list[Size]:
 
 def broadcast_steps(own: Shape, shape: Shape) -> list[Size]:
     """For each axis of `own`, 1 if it spans that of `shape`, and 0 if its one element repeats."""
-    blanks = [sizes.describe("{}" for _ in each) for each in (own, shape)]
     pairs = list(zip(own, shape[max(len(shape) - len(own), 0) :], strict=False))
     allowed = (sizes.either(sizes.equal(a, b), sizes.equal(a, 1)) for a, b in pairs if a != b)
-    problem = f"cannot broadcast {blanks[0]} to the expected shape {blanks[1]}"
+    problem = f"cannot broadcast {sizes.blanks(own)} to the expected shape {sizes.blanks(shape)}"
     current().require(len(own) <= len(shape) and sizes.product(allowed), problem, *own, *shape)
     return [
         0 if a == 1 else 1 if sizes.equal(a, b) == 1 else 1 - sizes.equal(a, 1) for a, b in pairs

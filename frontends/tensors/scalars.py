@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tvm import tirx
 
 from ...topi.kernel import bytes_of
-from ...topi.numbers import HALF_TYPES, bits_of, dtype_of, from_bits, rounded_bits
+from ...topi.numbers import HALF_TYPES, bits_of, dtype_of, from_bits, is_float, rounded_bits
 from ...topi.reductions import ADD, MAX, MIN, MUL, wrapping
 from ...topi.safeguards import equal, negated
 
@@ -21,10 +21,6 @@ Formula = Callable[..., tirx.Expr]
 def widened(dtype: str) -> str:
     """The type in which arithmetic on `dtype` is done."""
     return "float32" if dtype in HALF_TYPES else dtype
-
-
-def is_float(x: tirx.Expr) -> bool:
-    return "float" in dtype_of(x)
 
 
 def like(x: tirx.Expr, number: float) -> tirx.Expr:
@@ -42,10 +38,6 @@ def is_nan(x: tirx.Expr) -> tirx.Expr:
 
 def is_inf(x: tirx.Expr) -> tirx.Expr:
     return like(x, math.inf) <= tirx.abs(x) if is_float(x) else tirx.const(False)
-
-
-def is_finite(x: tirx.Expr) -> tirx.Expr:
-    return tirx.abs(x) < like(x, math.inf)
 
 
 def cast(x: tirx.Expr, dtype: str) -> tirx.Expr:

@@ -185,6 +185,11 @@ def describe(shape: Iterable[object]) -> str:
     return f"({', '.join(map(str, shape))})"
 
 
+def blanks(shape: Shape) -> str:
+    """`describe`, with a `{}` for each size, for a message that is filled in at run time."""
+    return describe("{}" for _ in shape)
+
+
 # What can be proved.
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import tvm_scatter as ts
 from tvm_scatter.cli.outputs import check_output
-from tvm_scatter.frontends.onnx.loading import external_files
 from tvm_scatter.package import replace_file
 
 _SUFFIXES = {"onnx": (".onnx",), "pytorch": (".pt2", ".pt", ".pth", ".ts", ".zip")}
@@ -70,6 +69,8 @@ def execute(arguments: argparse.Namespace) -> None:
     target = arguments.target
     inputs = [arguments.model, target if target.endswith(".json") else None]
     if any(map(os.path.isfile, (arguments.output, *dumps))) and _format_of(arguments) == "onnx":
+        from tvm_scatter.frontends.onnx.loading import external_files  # slow to import
+
         inputs += external_files(arguments.model)
     for path in (arguments.output, *dumps):
         check_output(path, inputs)

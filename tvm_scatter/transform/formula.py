@@ -76,20 +76,18 @@ class Formula:
     def is_move(self) -> bool:
         return all(each.is_move for each in self.stages)
 
-    def loads_of(self, tensor: relax.Expr) -> int:
-        """How often the formula mentions an input."""
+    def loads_of(self, tensor: relax.Expr) -> list[tirx.Expr]:
+        """Each mention of an input in the formula."""
         buffers = [buffer for buffer, each in self.inputs.items() if each.same_as(tensor)]
         loads = (load for stage in self.stages for load in stage.loads)
-        return sum(any(map(load.source.same_as, buffers)) for load in loads)
+        return [load for load in loads if any(map(load.source.same_as, buffers))]
 
     def reads_once(self, tensor: relax.Expr) -> bool:
         """Whether each element reads an element of `tensor` that no other does."""
-        buffers = [buffer for buffer, each in self.inputs.items() if each.same_as(tensor)]
         stage = self.stages[-1]
         moving = [a for a, n in zip(stage.axes, stage.shape, strict=True) if constant(n) != 1]
-        loads = [load for load in stage.loads if any(map(load.source.same_as, buffers))]
         return len(self.stages) == 1 and all(
-            any(map(axis.same_as, load.indices)) for load in loads for axis in moving
+            any(map(axis.same_as, x.indices)) for x in self.loads_of(tensor) for axis in moving
         )
 
     def operand(self, operand_of: Callable[[relax.Expr], Operand]) -> Operand:

@@ -82,7 +82,7 @@ class Producers:
 
             def operand_of(each: relax.Expr) -> Operand:
                 again = repeated or self._repeats(tensor, each)
-                return expand(each, again, copies * max(formula.loads_of(each), 1))
+                return expand(each, again, copies * max(len(formula.loads_of(each)), 1))
 
             return formula.operand(operand_of)
 
